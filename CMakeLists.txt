@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.26)
+project(tvm_kernels LANGUAGES CXX)
+
+include(cmake/Options.cmake)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python COMPONENTS Interpreter REQUIRED)
+find_package(OpenMP COMPONENTS CXX REQUIRED)
+include(cmake/TvmFfi.cmake)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/ops/*/op.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/ops/*/cpu.cc)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/ops/*/*.cu)
+
+# Results are specified rounding by rounding, so no compiler may fuse a multiply with an add.
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE csrc include)
+target_compile_definitions(settings INTERFACE TK_WITH_CUDA=$<BOOL:${TVM_KERNELS_CUDA}>)
+target_compile_options(settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-psabi>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+
+add_library(tvm_kernels SHARED ${binding_sources} csrc/cpu/runtime.cc)
+target_link_libraries(tvm_kernels PRIVATE settings tvm_ffi::shared OpenMP::OpenMP_CXX)
+target_link_options(tvm_kernels PRIVATE LINKER:--no-undefined
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+
+# The kernels, once per instruction set. The order matters: of an inline function that several sets
+# emit, the linker keeps the first copy, which must be the one that runs on the most processors.
+function(add_cpu_kernels isa)
+  add_library(cpu_${isa} OBJECT ${cpu_sources})
+  target_link_libraries(cpu_${isa} PRIVATE settings)
+  target_compile_definitions(cpu_${isa} PRIVATE TK_ISA=k${isa})
+  target_compile_options(cpu_${isa} PRIVATE ${ARGN})
+  target_link_libraries(tvm_kernels PRIVATE $<TARGET_OBJECTS:cpu_${isa}>)
+  add_dependencies(tvm_kernels cpu_${isa})
+endfunction()
+
+add_cpu_kernels(Baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_kernels(Avx2 ${avx2})
+  add_cpu_kernels(Avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+if(TVM_KERNELS_CUDA)
+  include(cmake/Cuda.cmake)
+  target_sources(tvm_kernels PRIVATE ${cuda_sources} csrc/cuda/runtime.cu)
+  target_link_libraries(tvm_kernels PRIVATE cuda_runtime)
+else()
+  target_sources(tvm_kernels PRIVATE csrc/cuda/absent.cc)
+endif()
+
+# In a wheel, libtvm_ffi.so lies in a package beside this one.
+set_target_properties(tvm_kernels PROPERTIES INSTALL_RPATH "$ORIGIN/../../tvm_ffi/lib")
+install(TARGETS tvm_kernels LIBRARY DESTINATION lib)
+install(DIRECTORY include/ DESTINATION include)

@@ -1,0 +1,29 @@
+// Scaling floats into int8 or float8.
+#pragma once
+
+#include <tvm_kernels/device/cast.cuh>
+#include <tvm_kernels/device/reduce.cuh>
+
+#include <cfloat>
+
+#include "core/dtype.h"
+
+namespace tvm_kernels::cuda {
+
+using namespace device;
+
+/// The scale that maps `magnitude` to the dtype's largest value. NaN stays NaN.
+TK_DEVICE float scale_for(float magnitude, DType quant) {
+  return Max{}(magnitude / largest_quantized(quant), FLT_MIN);
+}
+
+/// The bits of `values` in the 8-bit dtype, saturated symmetrically.
+template <int N>
+TK_DEVICE Array<uint8, N> quantize(const Array<float, N>& values, DType quant) {
+  using Bytes = Array<uint8, N>;
+  if (quant == DType::kFloat8E4M3) return bit_cast<Bytes>(cast<float8_e4m3>(values));
+  if (quant == DType::kFloat8E5M2) return bit_cast<Bytes>(cast<float8_e5m2>(values));
+  return bit_cast<Bytes>(cast<int8>(map(values, [](float value) { return Max{}(value, -127.0f); })));
+}
+
+}  // namespace tvm_kernels::cuda

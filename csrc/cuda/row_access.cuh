@@ -1,0 +1,212 @@
+// Three ways to move a vector of a row's elements between memory and float registers. Kernels are
+// written once over the interface that they share: `load`, `store`, `store_bytes` and `round`.
+// The two aligned ones can also split a load into `fetch` and `widen`, so that many are in flight
+// before the first is used.
+#pragma once
+
+#include <tvm_kernels/device/cast.cuh>
+#include <tvm_kernels/device/global.cuh>
+
+#include "core/rows.h"
+
+#ifndef TK_LOAD
+#define TK_LOAD kDefault
+#define TK_STORE kDefault
+#endif
+
+namespace tvm_kernels::cuda {
+
+using namespace device;
+
+/// Sixteen bytes as they lie in memory.
+using Raw = Array<uint32, 4>;
+
+/// Aligned rows whose activations all have the 16-bit type T. Parameters may be float32.
+template <class T>
+struct Packed {
+  static constexpr int kSize = 8;
+  static constexpr const char* kName = kSame<T, float16> ? "float16" : "bfloat16";
+  using Floats = Array<float, kSize>;
+
+  TK_DEVICE static bool can_fetch(DType dtype) { return dtype != DType::kFloat32; }
+
+  template <Cache kCache = Cache::kDefault>
+  TK_DEVICE static Raw fetch(const Row& row, int64_t column) {
+    return device::load<4, kCache>(reinterpret_cast<const uint32*>(row.data + 2 * column));
+  }
+  TK_DEVICE static void put(const Row& row, int64_t column, const Raw& raw) {
+    device::store<Cache::TK_STORE>(reinterpret_cast<uint32*>(row.data + 2 * column), raw);
+  }
+  TK_DEVICE static Floats widen(const Raw& raw, DType) {
+    return cast<float>(bit_cast<Array<T, kSize>>(raw));
+  }
+  TK_DEVICE static Raw narrow(const Floats& values, DType) {
+    return bit_cast<Raw>(cast<T>(values));
+  }
+  /// The sum in the wider of the two dtypes.
+  TK_DEVICE static Raw add(const Raw& a, DType, const Raw& b, DType) {
+    using Pairs = Array<std::conditional_t<kSame<T, float16>, __half2, __nv_bfloat162>, 4>;
+    return bit_cast<Raw>(bit_cast<Pairs>(a) + bit_cast<Pairs>(b));
+  }
+
+  TK_DEVICE static Floats load(const Row& row, int64_t column) {
+    if (can_fetch(row.dtype)) return widen(fetch(row, column), row.dtype);
+    return device::load<kSize>(reinterpret_cast<const float*>(row.data) + column);
+  }
+  TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
+    put(row, column, narrow(values, row.dtype));
+  }
+  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) {
+    device::store<Cache::TK_STORE>(reinterpret_cast<uint8*>(row.data) + column, bytes);
+  }
+  TK_DEVICE static Floats round(const Floats& values, DType dtype) {
+    return widen(narrow(values, dtype), dtype);
+  }
+};
+
+/// Aligned rows in any mix of activation dtypes, which are told apart at run time. The 16-bit ones
+/// fill half of a Raw.
+struct Mixed {
+  static constexpr int kSize = 4;
+  static constexpr const char* kName = "mixed";
+  using Floats = Array<float, kSize>;
+
+  TK_DEVICE static bool can_fetch(DType) { return true; }
+
+  template <Cache kCache = Cache::kDefault>
+  TK_DEVICE static Raw fetch(const Row& row, int64_t column) {
+    if (row.dtype == DType::kFloat32) {
+      return device::load<4, kCache>(reinterpret_cast<const uint32*>(row.data + 4 * column));
+    }
+    const auto half = device::load<2, kCache>(reinterpret_cast<const uint32*>(row.data + 2 * column));
+    return {{half[0], half[1]}};
+  }
+  TK_DEVICE static void put(const Row& row, int64_t column, const Raw& raw) {
+    if (row.dtype == DType::kFloat32) {
+      device::store(reinterpret_cast<uint32*>(row.data + 4 * column), raw);
+    } else {
+      device::store(reinterpret_cast<uint32*>(row.data + 2 * column), low_half(raw));
+    }
+  }
+  TK_DEVICE static Floats widen(const Raw& raw, DType dtype) {
+    if (dtype == DType::kFloat32) return bit_cast<Floats>(raw);
+    return dtype == DType::kFloat16 ? cast<float>(bit_cast<Array<float16, 4>>(low_half(raw)))
+                                    : cast<float>(bit_cast<Array<bfloat16, 4>>(low_half(raw)));
+  }
+  TK_DEVICE static Raw narrow(const Floats& values, DType dtype) {
+    if (dtype == DType::kFloat32) return bit_cast<Raw>(values);
+    const auto half = dtype == DType::kFloat16 ? bit_cast<Array<uint32, 2>>(cast<float16>(values))
+                                               : bit_cast<Array<uint32, 2>>(cast<bfloat16>(values));
+    return {{half[0], half[1]}};
+  }
+  TK_DEVICE static Raw add(const Raw& a, DType a_dtype, const Raw& b, DType b_dtype) {
+    return narrow(widen(a, a_dtype) + widen(b, b_dtype), wider(a_dtype, b_dtype));
+  }
+
+  TK_DEVICE static Floats load(const Row& row, int64_t column) {
+    return widen(fetch(row, column), row.dtype);
+  }
+  TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
+    put(row, column, narrow(values, row.dtype));
+  }
+  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) {
+    device::store(reinterpret_cast<uint8*>(row.data) + column, bytes);
+  }
+  TK_DEVICE static Floats round(const Floats& values, DType dtype) {
+    return widen(narrow(values, dtype), dtype);
+  }
+
+ private:
+  TK_DEVICE static Array<uint32, 2> low_half(const Raw& raw) { return {{raw[0], raw[1]}}; }
+};
+
+/// Rows of any dtype, step, alignment and width. Elements past the width load as zero and are not
+/// stored. A vector still moves in the widest words that its address allows.
+struct Strided {
+  static constexpr int kSize = 8;
+  using Floats = Array<float, kSize>;
+
+  int64_t width;
+
+  TK_DEVICE Floats load(const Row& row, int64_t column) const {
+    if (row.dtype == DType::kFloat32) return gather<float>(row, column);
+    const auto bits = gather<uint16>(row, column);
+    return row.dtype == DType::kFloat16 ? cast<float>(bit_cast<Array<float16, kSize>>(bits))
+                                        : cast<float>(bit_cast<Array<bfloat16, kSize>>(bits));
+  }
+  TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
+    if (row.dtype == DType::kFloat32) return scatter(row, column, values);
+    using Bits = Array<uint16, kSize>;
+    scatter(row, column,
+            row.dtype == DType::kFloat16 ? bit_cast<Bits>(cast<float16>(values))
+                                         : bit_cast<Bits>(cast<bfloat16>(values)));
+  }
+  TK_DEVICE void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) const {
+    scatter(row, column, bytes);
+  }
+  TK_DEVICE static Floats round(const Floats& values, DType dtype) {
+    if (dtype == DType::kFloat32) return values;
+    return dtype == DType::kFloat16 ? cast<float>(cast<float16>(values))
+                                    : cast<float>(cast<bfloat16>(values));
+  }
+
+ private:
+  // Whether the vector at `column` is whole, contiguous, and aligned for parts of kPart elements.
+  template <class T, int kPart>
+  TK_DEVICE bool moves_in_parts(const Row& row, int64_t column) const {
+    return row.step == sizeof(T) && column + kSize <= width &&
+           uintptr_t(row.data) % alignof(Array<T, kPart>) == 0;
+  }
+
+  template <class T, int kPart = kSize>
+  TK_DEVICE Array<T, kSize> gather(const Row& row, int64_t column) const {
+    if (kPart == 1 || moves_in_parts<T, kPart>(row, column)) {
+      Array<Array<T, kPart>, kSize / kPart> parts{};
+#pragma unroll
+      for (int i = 0; i < parts.kSize; ++i) {
+        if (kPart == 1 && column + i >= width) continue;
+        parts[i] = device::load<kPart>(reinterpret_cast<const T*>(row.address(column + i * kPart)));
+      }
+      return bit_cast<Array<T, kSize>>(parts);
+    }
+    if constexpr (kPart > 1) return gather<T, kPart / 2>(row, column);
+    __builtin_unreachable();
+  }
+
+  template <class T, int kPart = kSize>
+  TK_DEVICE void scatter(const Row& row, int64_t column, const Array<T, kSize>& values) const {
+    if (kPart == 1 || moves_in_parts<T, kPart>(row, column)) {
+      const auto parts = bit_cast<Array<Array<T, kPart>, kSize / kPart>>(values);
+#pragma unroll
+      for (int i = 0; i < parts.kSize; ++i) {
+        if (kPart == 1 && column + i >= width) continue;
+        device::store(reinterpret_cast<T*>(row.address(column + i * kPart)), parts[i]);
+      }
+    } else if constexpr (kPart > 1) {
+      scatter<T, kPart / 2>(row, column, values);
+    }
+  }
+};
+
+/// One element of an activation dtype.
+TK_DEVICE float load_float(const char* address, DType dtype) {
+  if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
+  const uint16 bits = *reinterpret_cast<const uint16*>(address);
+  return dtype == DType::kFloat16 ? cast<float>(bit_cast<float16>(bits))
+                                  : cast<float>(bit_cast<bfloat16>(bits));
+}
+
+/// Whether activations of these rows can move as aligned vectors of `elements`.
+template <class... Arrays>
+bool hold_vectors(int elements, const Arrays&... arrays) {
+  return (arrays.holds_vectors(float_size(arrays.dtype), elements) && ...);
+}
+
+/// `f(Access{})` for Packed of `dtype` if `packed`, else for Mixed.
+template <class F>
+void with_aligned_access(bool packed, DType dtype, F f) {
+  if (!packed) return f(Mixed{});
+  dtype == DType::kFloat16 ? f(Packed<float16>{}) : f(Packed<bfloat16>{});
+}
+
+}  // namespace tvm_kernels::cuda

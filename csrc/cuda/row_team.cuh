@@ -1,0 +1,246 @@
+// The threads that share a row, and their reductions.
+//
+// A row's sum has one order, whatever the team's size, so that the launch shape can follow the row
+// count and the dtypes without changing a bit:
+//   1. four neighbouring elements are a leaf;
+//   2. the 64 leaves of a segment (256 elements) are added as a tree, neighbours first;
+//   3. segment s is added to slot s mod 32, in rising order;
+//   4. the 32 slots are added as a tree, neighbours first.
+// Missing elements are zeros, which change no sum.
+#pragma once
+
+#include <tvm_kernels/device/cluster.cuh>
+#include <tvm_kernels/device/reduce.cuh>
+
+#include <algorithm>
+#include <bit>
+
+#include "core/rows.h"
+#include "cuda/runtime.h"
+
+namespace tvm_kernels::cuda {
+
+using namespace device;
+
+constexpr int kSegment = 256;
+constexpr int kMaxBlockThreads = 1024;
+constexpr int kMaxCluster = 8;  // The most that every device with clusters allows.
+
+/// Steps 1 and 2 for the squares of one thread's vector.
+template <int N>
+TK_DEVICE float sum_of_squares(const Array<float, N>& values) {
+  Array<float, N / 4> leaves{};
+#pragma unroll
+  for (int i = 0; i < N; ++i) leaves[i / 4] = fmaf(values[i], values[i], leaves[i / 4]);
+  return fold(leaves, Sum{});
+}
+
+template <int N>
+TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
+  return fold(map(values, [](float value) { return fabsf(value); }), Max{});
+}
+
+/// How a launch shares out rows. threadIdx.x runs along a row and threadIdx.y over rows. A team is
+/// a power of two of lanes in a warp, or a whole block, or a whole cluster.
+struct RowPlan {
+  int vectors;  ///< Per thread: 1, 2 or 4.
+  int threads;  ///< Per row and block.
+  int rows_per_block;
+  int cluster_log2;
+  int prefetching_blocks;
+
+  TK_INLINE int cluster() const { return 1 << cluster_log2; }
+  TK_INLINE int warps_per_row() const { return threads / kWarpSize << cluster_log2; }
+
+  LaunchShape shape(const RowSpace& rows) const {
+    const int shared_floats = threads > kWarpSize ? warps_per_row() * (vectors + 1) : 0;
+    return {ceil_div<int64_t>(rows.count, rows_per_block) << cluster_log2, threads, rows_per_block,
+            cluster(), shared_floats * int(sizeof(float))};
+  }
+};
+
+/// Shares a row of `row_vectors` among a cluster's threads that hold `vectors` each.
+inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int block_threads,
+                         const Device& device) {
+  const int needed = ceil_div<int64_t>(std::max<int64_t>(row_vectors, 1), vectors << cluster_log2);
+  const int threads = needed <= kWarpSize ? std::bit_ceil<unsigned>(needed) : round_up(needed, kWarpSize);
+  const int rows_per_block = threads <= kWarpSize ? block_threads / threads : 1;
+  return {vectors, threads, rows_per_block, cluster_log2,
+          device.prefetching_blocks(threads * rows_per_block)};
+}
+
+/// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
+/// It can take one sum, and after that one maximum.
+template <int kSize, int kVectors>
+class ResidentTeam {
+ public:
+  TK_DEVICE ResidentTeam(const RowPlan& plan, const RowSpace& rows, bool will_take_max)
+      : plan_(plan),
+        rank_(blockIdx.x & (plan.cluster() - 1)),
+        row_(int64_t(blockIdx.x >> plan.cluster_log2) * blockDim.y + threadIdx.y),
+        width_(row_ < rows.count ? rows.width : 0) {
+#if __CUDA_ARCH__ >= 900
+    if (plan.cluster_log2 == 0) return;
+    if (threadIdx.x == 0) {
+      mailbox(0).open(plan.warps_per_row() * kVectors * sizeof(float));
+      if (will_take_max) mailbox(1).open(plan.warps_per_row() * sizeof(float));
+    }
+    __syncwarp();
+    cluster_arrive();
+#endif
+  }
+
+  TK_DEVICE int64_t row() const { return row_; }
+  TK_DEVICE bool prefetches() const { return blockIdx.x < plan_.prefetching_blocks; }
+  TK_DEVICE int column(int k) const {
+    return ((rank_ * kVectors + k) * blockDim.x + threadIdx.x) * kSize;
+  }
+  TK_DEVICE bool holds(int k) const { return column(k) < width_; }
+  TK_DEVICE bool leads() const { return column(0) == 0 && width_ > 0; }
+
+  /// `f(k, column)` for each of this thread's vectors that lies in the row.
+  template <class F>
+  TK_DEVICE void each(F f) const {
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) {
+      if (holds(k)) f(k, column(k));
+    }
+  }
+
+  /// The row's sum, from one partial sum per vector.
+  TK_DEVICE float sum(const Array<float, kVectors>& partial) const {
+    if (blockDim.x <= kWarpSize) return fold(warp_sum(partial, blockDim.x), Sum{});
+#if __CUDA_ARCH__ >= 900
+    if (plan_.cluster_log2 > 0) cluster_wait();
+#endif
+    const float* parts = exchange(0, 0, warp_sum(partial));
+    constexpr int kPartsPerSegment = kSegment / (kWarpSize * kSize);
+    const int count = plan_.warps_per_row() * kVectors;
+    float slot = 0;
+#pragma unroll 1
+    for (int i = lane_index() * kPartsPerSegment; i < count; i += kWarpSize * kPartsPerSegment) {
+      slot += kPartsPerSegment == 2 && i + 1 < count ? parts[i] + parts[i + 1] : parts[i];
+    }
+    return warp_sum(slot);
+  }
+
+  /// The row's maximum of magnitudes.
+  TK_DEVICE float max(float partial) const {
+    if (blockDim.x <= kWarpSize) return warp_max(partial, blockDim.x);
+    const int count = plan_.warps_per_row();
+    const float* parts = exchange(1, count * kVectors, Array<float, 1>{{warp_max(partial)}});
+    float largest = 0;
+#pragma unroll 1
+    for (int i = lane_index(); i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
+    return warp_max(largest);
+  }
+
+ private:
+#if __CUDA_ARCH__ >= 900
+  TK_DEVICE static Mailbox& mailbox(int round) {
+    __shared__ Mailbox mailboxes[2];
+    return mailboxes[round];
+  }
+#endif
+
+  // Gives every block of the team all warps' values, in the order of their columns.
+  template <int N>
+  TK_DEVICE const float* exchange(int round, int offset, const Array<float, N>& values) const {
+    extern __shared__ float shared_floats[];
+    float* parts = shared_floats + offset;
+    const int warps = blockDim.x / kWarpSize;
+    float* mine = parts + rank_ * N * warps + threadIdx.x / kWarpSize;
+#if __CUDA_ARCH__ >= 900
+    if (plan_.cluster_log2 > 0) {
+      if (lane_index() < plan_.cluster()) {
+#pragma unroll
+        for (int k = 0; k < N; ++k) mailbox(round).send(lane_index(), mine + k * warps, values[k]);
+      }
+      mailbox(round).wait();
+      return parts;
+    }
+#endif
+    if (lane_index() == 0) {
+#pragma unroll
+      for (int k = 0; k < N; ++k) mine[k * warps] = values[k];
+    }
+    __syncthreads();
+    return parts;
+  }
+
+  const RowPlan& plan_;
+  int rank_;
+  int64_t row_;
+  int width_;
+};
+
+/// A team that walks a row of any width, in vectors of 8 elements. Its thread count is a power of
+/// two.
+class WalkingTeam {
+ public:
+  static constexpr int kSize = 8;
+
+  static LaunchShape shape(const RowSpace& rows) {
+    // Half a block of the largest size leaves each thread the registers for strided access.
+    const int64_t vectors = std::clamp<int64_t>(ceil_div<int64_t>(rows.width, kSize), 1, kMaxThreads);
+    const int threads = std::bit_ceil<unsigned>(vectors);
+    const int rows_per_block = threads <= kWarpSize ? 128 / threads : 1;
+    return {ceil_div<int64_t>(rows.count, rows_per_block), threads, rows_per_block};
+  }
+  static constexpr int kMaxThreads = kMaxBlockThreads / 2;
+
+  TK_DEVICE explicit WalkingTeam(const RowSpace& rows)
+      : row_(int64_t(blockIdx.x) * blockDim.y + threadIdx.y),
+        width_(rows.width),
+        is_live_(row_ < rows.count) {}
+
+  TK_DEVICE int64_t row() const { return row_; }
+  TK_DEVICE bool leads() const { return is_live_ && threadIdx.x == 0; }
+
+  /// `f(column, inside)` for this thread's vectors. All threads make the same number of calls, so
+  /// `f` may shuffle.
+  template <class F>
+  TK_DEVICE void each(F f) const {
+#pragma unroll 1
+    for (int64_t start = 0; start < width_; start += blockDim.x * kSize) {
+      const int64_t column = start + threadIdx.x * kSize;
+      f(column, is_live_ && column < width_);
+    }
+  }
+
+  /// The row's sum of `partial(column)`. A kernel can take one.
+  template <class F>
+  TK_DEVICE float sum(F partial) const {
+    __shared__ float slots[kWarpSize];
+    const bool is_block = blockDim.x > kWarpSize;
+    if (is_block) {
+      if (threadIdx.x < kWarpSize) slots[threadIdx.x] = 0;
+      __syncthreads();
+    }
+    float segment = 0;
+    each([&](int64_t column, bool inside) {
+      segment = warp_sum(inside ? partial(column) : 0.0f, blockDim.x);
+      // The warp count divides 32, so each slot belongs to one warp.
+      if (is_block && lane_index() == 0) slots[column / kSegment % kWarpSize] += segment;
+    });
+    if (!is_block) return segment;
+    __syncthreads();
+    return warp_sum(slots[lane_index()]);
+  }
+
+  /// The row's maximum of the magnitudes `partial(column)`.
+  template <class F>
+  TK_DEVICE float max(F partial) const {
+    float largest = 0;
+    each([&](int64_t column, bool inside) {
+      if (inside) largest = Max{}(largest, partial(column));
+    });
+    return blockDim.x > kWarpSize ? block_max(largest) : warp_max(largest, blockDim.x);
+  }
+
+ private:
+  int64_t row_, width_;
+  bool is_live_;
+};
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,169 @@
+#include "cuda/runtime.h"
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <mutex>
+
+namespace tvm_kernels::cuda {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+// Compiled as every other kernel is, so it shows which code a device gets, if any.
+__global__ void probe_kernel() {}
+
+std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  runtime_error("CUDA could not ", action, ": ", cudaGetErrorString(status));
+}
+
+int attribute(cudaDeviceAttr which, int id) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, id), "query the device");
+  return value;
+}
+
+int architecture_of(int id) {
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, id) +
+         attribute(cudaDevAttrComputeCapabilityMinor, id);
+}
+
+int code_architecture(int id) {
+  const DeviceGuard guard(id);
+  cudaFuncAttributes attributes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
+      status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilationDisabled) {
+    cudaGetLastError();
+    const int needed = architecture_of(id);
+    runtime_error("this build has no code that cuda:", id, " (sm_", needed, ") can run; it was ",
+                  "compiled for ", architectures(), ". ",
+                  needed < 80 ? "tvm_kernels needs sm_80 or later, so use the CPU back end"
+                              : concat("Reinstall with TVM_KERNELS_CUDA_ARCHITECTURES=", needed));
+  }
+  check(status, "load the kernels");
+  return attributes.ptxVersion;
+}
+
+void require_visible(int id) {
+  const int count = std::min(device_count(), kMaxDevices);
+  if (id < 0 || id >= count) {
+    value_error("the arrays are on cuda:", id, ", expected a device below ", count);
+  }
+}
+
+}  // namespace
+
+std::string version() { return version_text(CUDART_VERSION); }
+std::string architectures() { return TK_CUDA_ARCHITECTURES; }
+
+int device_count() {
+  int count = 0, driver = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0 || status == cudaErrorStubLibrary) {
+    runtime_error("no NVIDIA driver is installed. Install one that supports CUDA ", version(),
+                  ", or move the arrays to the CPU");
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    runtime_error("the NVIDIA driver is too old: it supports CUDA ", version_text(driver),
+                  ", and this build needs ", version(),
+                  ". Update the driver, or reinstall with CUDACXX naming the nvcc of CUDA ",
+                  version_text(driver));
+  }
+  runtime_error("the NVIDIA driver offers no GPU (", cudaGetErrorString(status),
+                "). Check nvidia-smi and CUDA_VISIBLE_DEVICES");
+}
+
+const Device& require_device(int id) {
+  static Device devices[kMaxDevices];
+  static std::atomic<bool> known[kMaxDevices];
+  static std::mutex mutex;
+  if (id >= 0 && id < kMaxDevices && known[id].load(std::memory_order_acquire)) return devices[id];
+
+  require_visible(id);
+  const std::lock_guard lock(mutex);
+  if (!known[id]) {
+    devices[id] = {attribute(cudaDevAttrMultiProcessorCount, id),
+                   attribute(cudaDevAttrMaxThreadsPerMultiProcessor, id),
+                   attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, id),
+                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), code_architecture(id)};
+    known[id].store(true, std::memory_order_release);
+  }
+  return devices[id];
+}
+
+std::string describe_device(int id) {
+  const Device& device = require_device(id);
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, id), "query the device");
+  return concat(properties.name, ", sm_", architecture_of(id), ", ", device.multiprocessors,
+                " multiprocessors, ", properties.totalGlobalMem >> 20, " MiB, running code for sm_",
+                device.code_architecture);
+}
+
+DeviceGuard::DeviceGuard(int id) : id_(id) {
+  check(cudaGetDevice(&previous_), "find the current device");
+  if (previous_ != id_) check(cudaSetDevice(id_), "switch to the arrays' device");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != id_) cudaSetDevice(previous_);
+}
+
+Launcher::Launcher(int device_id, void* stream, std::string* explanation)
+    : device_(require_device(device_id)),
+      guard_(device_id),
+      stream_(stream),
+      explanation_(explanation) {}
+
+void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args) const {
+  if (shape.blocks > INT32_MAX) value_error("the arrays need more than 2^31 - 1 blocks");
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads_x, shape.threads_y);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream_);
+  config.attrs = attributes;
+  if (device_.has_dependent_launch()) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
+  check(cudaLaunchKernelExC(&config, kernel, args), "launch the kernel");
+}
+
+void Launcher::explain(const std::string& variant, const LaunchShape& shape) const {
+  *explanation_ += concat(explanation_->empty() ? "" : "; ", "cuda sm_", device_.code_architecture,
+                          " ", variant, ", grid ", shape.blocks, ", block ", shape.threads_x, "x",
+                          shape.threads_y);
+  if (shape.cluster > 1) *explanation_ += concat(", cluster ", shape.cluster);
+  if (shape.shared_bytes > 0) *explanation_ += concat(", ", shape.shared_bytes, " shared bytes");
+  if (device_.has_dependent_launch()) *explanation_ += ", dependent launch";
+}
+
+void* allocate(int id, size_t bytes) {
+  require_device(id);
+  const DeviceGuard guard(id);
+  void* data = nullptr;
+  const cudaError_t status = cudaMalloc(&data, bytes);
+  if (status != cudaErrorMemoryAllocation) check(status, "allocate a result");
+  return data;
+}
+
+void release(void* data) { cudaFree(data); }
+
+void copy(void* to, const void* from, size_t bytes) {
+  check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copy");
+}
+
+}  // namespace tvm_kernels::cuda

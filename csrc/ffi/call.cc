@@ -1,0 +1,175 @@
+#include "ffi/call.h"
+
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include <cfloat>
+#include <cmath>
+
+#include "ffi/overlap.h"
+
+namespace tvm_kernels {
+namespace {
+
+using tvm::ffi::AnyView;
+
+bool is_none(AnyView value) { return value.type_index() == kTVMFFINone; }
+
+std::optional<std::string_view> as_text(const AnyView& value) {
+  const auto* raw = reinterpret_cast<const TVMFFIAny*>(&value);
+  if (raw->type_index == kTVMFFIRawStr && raw->v_c_str) return raw->v_c_str;
+  if (raw->type_index == kTVMFFISmallStr) return std::string_view(raw->v_bytes, raw->small_str_len);
+  if (raw->type_index != kTVMFFIStr) return std::nullopt;
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(raw->v_obj);
+  return std::string_view(bytes->data, bytes->size);
+}
+
+std::string describe(const AnyView& value) {
+  if (const auto text = as_text(value)) return concat('"', *text, '"');
+  switch (value.type_index()) {
+    case kTVMFFINone:
+      return "None";
+    case kTVMFFIBool:
+      return value.cast<bool>() ? "True" : "False";
+    case kTVMFFIInt:
+      return concat(value.cast<int64_t>());
+    case kTVMFFIFloat:
+      return concat(value.cast<double>());
+    case kTVMFFIDataType:
+      return tvm::ffi::DLDataTypeToString(value.cast<DLDataType>());
+    case kTVMFFITensor:
+    case kTVMFFIDLTensorPtr:
+      return "an array";
+    default:
+      return "of type " + value.GetTypeKey();
+  }
+}
+
+std::string describe(DLDevice device) {
+  return device.device_type == kDLCPU ? "cpu" : concat("cuda:", device.device_id);
+}
+
+template <class T>
+std::optional<T> read(const char* name, AnyView value, const char* expected) {
+  if (is_none(value)) return std::nullopt;
+  if (const std::optional<T> result = value.try_cast<T>()) return result;
+  type_error(name, " is ", describe(value), ", expected ", expected);
+}
+
+}  // namespace
+
+const Tensor& Call::absent(const char* name) {
+  is_output_[array_count_] = false;
+  arrays_[array_count_].assign_absent(name);
+  return arrays_[array_count_++];
+}
+
+const Tensor& Call::array(const char* name, bool is_output, bool required) {
+  const AnyView value = next();
+  if (is_none(value) && !required) return absent(name);
+  const std::optional<DLTensor*> given = value.try_cast<DLTensor*>();
+  if (!given || !*given) type_error(name, " is ", describe(value), ", expected an array");
+  is_output_[array_count_] = is_output;
+  arrays_[array_count_].assign(name, tvm::ffi::TensorView(*given), explanation_ != nullptr);
+  return arrays_[array_count_++];
+}
+
+std::optional<double> Call::number(const char* name) {
+  const std::optional<double> value = read<double>(name, next(), "a number");
+  if (value && !(std::abs(*value) <= FLT_MAX)) {
+    value_error(name, " is ", *value, ", expected a finite float32 value");
+  }
+  return value;
+}
+
+std::optional<int64_t> Call::integer(const char* name) {
+  return read<int64_t>(name, next(), "an integer");
+}
+
+std::optional<bool> Call::flag(const char* name) { return read<bool>(name, next(), "a bool"); }
+
+std::optional<DType> Call::dtype(const char* name, DTypeSet accepted) {
+  const AnyView value = next();
+  if (is_none(value)) return std::nullopt;
+  DType dtype = DType::kNone;
+  if (const auto text = as_text(value)) {
+    dtype = DType{};
+    while (dtype != DType::kNone && *text != name_of(dtype)) dtype = DType(int(dtype) + 1);
+  } else if (value.type_index() == kTVMFFIDataType) {
+    dtype = to_dtype(value.cast<DLDataType>());
+  }
+  if (accepted.contains(dtype)) return dtype;
+  type_error(name, " is ", describe(value), ", expected ", accepted.text());
+}
+
+int Call::choice(const char* name, std::initializer_list<std::string_view> options) {
+  const AnyView value = next();
+  if (is_none(value)) return 0;
+  const auto text = as_text(value);
+  if (const auto* found = std::ranges::find(options, text.value_or("")); found != options.end()) {
+    return found - options.begin();
+  }
+  std::string expected;
+  for (auto option : options) expected += concat(expected.empty() ? "\"" : " or \"", option, '"');
+  throw Error(text ? "ValueError" : "TypeError",
+              concat(name, " is ", describe(value), ", expected ", expected));
+}
+
+void Call::finish_checks() {
+  if (position_ < count_) type_error("got ", count_, " arguments, expected at most ", position_);
+  check_devices();
+  check_overlaps();
+  if (device_.device_type == kDLCUDA) cuda::require_device(device_.device_id);
+}
+
+void Call::check_devices() {
+  const Tensor& first = arrays_[0];
+  device_ = first.device();
+  for (const Tensor& array : std::span(arrays_, array_count_)) {
+    if (array && (array.device().device_type != device_.device_type ||
+                  array.device().device_id != device_.device_id)) {
+      value_error(array.name(), " is on ", describe(array.device()), ", expected ",
+                  describe(device_), " (the device of ", first.name(), ")");
+    }
+  }
+}
+
+void Call::check_overlaps() const {
+  for (int i = 0; i < array_count_; ++i) {
+    if (!is_output_[i]) continue;
+    const Tensor& out = arrays_[i];
+    if (overlaps_itself(out)) {
+      value_error(out.name(), " overlaps itself, expected a place of its own for every element");
+    }
+    for (int j = 0; j < array_count_; ++j) {
+      const Tensor& other = arrays_[j];
+      if (!other || (is_output_[j] && j >= i)) continue;
+      if ((!is_output_[j] && same_view(out, other)) || !overlap(out, other)) continue;
+      value_error(out.name(), " overlaps ", other.name(), ", expected separate memory",
+                  is_output_[j] ? "" : " or the very same view");
+    }
+  }
+}
+
+void* Call::stream() const { return TVMFFIEnvGetStream(kDLCUDA, device_.device_id); }
+
+int invoke(const char* name, void (*binding)(Call&), bool explain, const TVMFFIAny* args, int count,
+           TVMFFIAny* result) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  try {
+    std::string explanation;
+    Call call(args, count, explain ? &explanation : nullptr);
+    binding(call);
+    if (explain) {
+      const std::string text = concat(name, ": ", explanation.empty() ? "nothing to do" : explanation);
+      const TVMFFIByteArray bytes{text.data(), text.size()};
+      return TVMFFIStringFromByteArray(&bytes, result);
+    }
+  } catch (const Error& error) {
+    throw tvm::ffi::Error(error.kind, concat(name, ": ", error.what()), "");
+  }
+  TVM_FFI_SAFE_CALL_END();
+}
+
+}  // namespace tvm_kernels

@@ -1,0 +1,88 @@
+// One call of an exported operator: reads its positional arguments, checks what holds for every
+// operator, and hands the parameters to a back end.
+#pragma once
+
+#include <tvm/ffi/any.h>
+
+#include <optional>
+
+#include "cpu/runtime.h"
+#include "cuda/runtime.h"
+#include "ffi/tensor.h"
+
+namespace tvm_kernels {
+
+class Call {
+ public:
+  /// With an `explanation`, nothing runs: the back end says there what it would do.
+  Call(const TVMFFIAny* args, int count, std::string* explanation)
+      : args_(reinterpret_cast<const tvm::ffi::AnyView*>(args)),
+        count_(count),
+        explanation_(explanation) {}
+
+  // Each of these reads the next argument. One that is left off the end counts as None.
+  const Tensor& input(const char* name) { return array(name, false, true); }
+  const Tensor& optional_input(const char* name) { return array(name, false, false); }
+  const Tensor& output(const char* name) { return array(name, true, true); }
+  const Tensor& optional_output(const char* name) { return array(name, true, false); }
+  std::optional<double> number(const char* name);  ///< Finite, and within float32's range.
+  std::optional<int64_t> integer(const char* name);
+  std::optional<bool> flag(const char* name);
+  std::optional<DType> dtype(const char* name, DTypeSet accepted);
+  int choice(const char* name, std::initializer_list<std::string_view> options);  ///< None is 0.
+
+  /// A stand-in for an array that this form of the operator does not take.
+  const Tensor& absent(const char* name);
+
+  /// Checks the argument count, the devices and the overlaps. Call it after the operator's own
+  /// checks, and before `run`.
+  void finish_checks();
+
+  template <class Params>
+  void run(const Params& params) const {
+    if (device_.device_type == kDLCUDA) {
+      if constexpr (cuda::kBuilt) {
+        cuda::Launcher launcher(device_.device_id, stream(), explanation_);
+        cuda::run(params, launcher);
+      }
+    } else if (explanation_) {
+      *explanation_ += cpu::explain(cpu::threads_for(params.cpu_work()));
+    } else {
+      cpu::dispatch(params);
+    }
+  }
+
+ private:
+  static constexpr int kMaxArrays = 16;
+
+  tvm::ffi::AnyView next() { return position_ < count_ ? args_[position_++] : nullptr; }
+  const Tensor& array(const char* name, bool is_output, bool required);
+  void check_devices();
+  void check_overlaps() const;
+  void* stream() const;
+
+  const tvm::ffi::AnyView* args_;
+  int count_, position_ = 0;
+  std::string* explanation_;
+  DLDevice device_{};
+  Tensor arrays_[kMaxArrays];
+  bool is_output_[kMaxArrays];
+  int array_count_ = 0;
+};
+
+/// Runs `binding` under tvm-ffi's calling convention: 0, or -1 with an error raised.
+int invoke(const char* name, void (*binding)(Call&), bool explain, const TVMFFIAny* args, int count,
+           TVMFFIAny* result);
+
+}  // namespace tvm_kernels
+
+/// Exports `binding` under its own name, and a private twin that checks and explains only.
+#define TK_EXPORT_OPERATOR(binding)                                                             \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##binding(void*, const TVMFFIAny* args,           \
+                                                        int32_t count, TVMFFIAny* result) {     \
+    return ::tvm_kernels::invoke(#binding, binding, false, args, count, result);                \
+  }                                                                                             \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi__explain_##binding(                               \
+      void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {                         \
+    return ::tvm_kernels::invoke(#binding, binding, true, args, count, result);                 \
+  }

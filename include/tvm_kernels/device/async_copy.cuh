@@ -1,0 +1,34 @@
+// Copies from global to shared memory that pass through no register (`cp.async`).
+#pragma once
+
+#include "base.cuh"
+
+namespace tvm_kernels::device {
+
+/// Starts copying kBytes to the shared address `target`. Only the first `source_bytes` are read,
+/// and the rest is filled with zeros. Both addresses are aligned to kBytes.
+template <int kBytes>
+TK_DEVICE void copy_async(uint32 target, const void* source, int source_bytes = kBytes) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async moves 4, 8 or 16 bytes");
+  if constexpr (kBytes == 16) {  // Only this size can bypass L1.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+                 "r"(source_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source),
+                 "n"(kBytes), "r"(source_bytes)
+                 : "memory");
+  }
+}
+
+/// Closes the copies that this thread started since its last commit into a group.
+TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits for all of this thread's groups but the newest kPending. Other threads may read the data
+/// after a barrier.
+template <int kPending = 0>
+TK_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace tvm_kernels::device

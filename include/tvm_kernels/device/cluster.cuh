@@ -1,0 +1,78 @@
+// Passing values between the blocks of a thread-block cluster. Needs compute capability 9.0: before
+// it the header declares nothing.
+#pragma once
+
+#include "shared.cuh"
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+
+namespace tvm_kernels::device {
+
+/// This block's index in its cluster.
+TK_DEVICE int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+/// The first half of a barrier over all threads of the cluster. It publishes `Mailbox::open` and no
+/// other write, which is what keeps it cheap.
+TK_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+/// The second half. Whole warps call both.
+TK_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+/// A `__shared__` object that counts the bytes sent to its block. It serves one exchange: one thread
+/// of each block opens it, all pass the cluster barrier, any may send, and each block waits.
+class Mailbox {
+ public:
+  TK_DEVICE void open(int expected_bytes) {
+    const uint32 self = shared_address(&barrier_);
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+        "fence.mbarrier_init.release.cluster;" ::"r"(self),
+        "r"(expected_bytes)
+        : "memory");
+  }
+
+  /// Writes `value` to block `rank`'s copy of the shared variable `target`.
+  TK_DEVICE void send(int rank, float* target, float value) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                 :
+                 : "r"(in_block(rank, target)), "r"(__float_as_uint(value)),
+                   "r"(in_block(rank, &barrier_))
+                 : "memory");
+  }
+
+  /// Waits until the expected bytes are here and visible.
+  TK_DEVICE void wait() const {
+    uint32 done;
+    do {
+      asm volatile(
+          "{ .reg .pred done;\n"
+          "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;\n"
+          "selp.u32 %0, 1, 0, done; }"
+          : "=r"(done)
+          : "r"(shared_address(&barrier_))
+          : "memory");
+    } while (!done);
+  }
+
+ private:
+  TK_DEVICE static uint32 in_block(int rank, const void* pointer) {
+    uint32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(pointer)), "r"(rank));
+    return address;
+  }
+
+  uint64 barrier_;
+};
+
+}  // namespace tvm_kernels::device
+
+#endif
