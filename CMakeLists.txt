@@ -23,7 +23,7 @@ target_include_directories(settings INTERFACE csrc include)
 target_compile_definitions(settings INTERFACE TK_WITH_CUDA=$<BOOL:${TVM_KERNELS_CUDA}>)
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-psabi>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr>")
 
 add_library(tvm_kernels SHARED ${binding_sources} csrc/cpu/runtime.cc)
 target_link_libraries(tvm_kernels PRIVATE settings tvm_ffi::shared OpenMP::OpenMP_CXX)

@@ -98,24 +98,24 @@ ffi::Tensor reinterpret(ffi::Tensor tensor, DLDataType dtype) {
 }
 
 // Wraps an operator for jax-tvm-ffi, which cannot pass None, and frees a string attribute of more
-// than 7 bytes before the call. `fixed` has one entry per argument: a string, or None. The wrapper
-// takes a mask of the other arguments that are present, and then those: every array in its order,
-// followed by one value for each remaining scalar position, present or not.
-ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> fixed) {
+// than 7 bytes before the call. `texts` has one entry per attribute: its string, or None. The
+// wrapper takes a mask of the other arguments that are present, then a value for each attribute
+// without a string, present or not, and then the arrays that are present. It ignores any more.
+ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> texts) {
   constexpr int kMaxArguments = 48;
-  TVM_FFI_ICHECK_LE(fixed.size(), kMaxArguments);
-  const std::vector<ffi::Any> constants(fixed.begin(), fixed.end());
+  std::vector<ffi::Any> constants(array_count);
+  constants.insert(constants.end(), texts.begin(), texts.end());
+  TVM_FFI_ICHECK_LE(constants.size(), kMaxArguments);
   return ffi::Function::FromPacked([=](ffi::PackedArgs given, ffi::Any* result) {
     const uint64_t present = given[0].cast<int64_t>();
     ffi::AnyView args[kMaxArguments];
     int next = 1;
-    for (int i = 0; i < int(constants.size()); ++i) {
-      args[i] = constants[i];
-      if (present >> i & 1) {
-        args[i] = given[next++];
-      } else if (i >= array_count && constants[i] == nullptr) {
-        ++next;
-      }
+    for (int i = array_count; i < int(constants.size()); ++i) {
+      args[i] = present >> i & 1 ? given[next] : ffi::AnyView(constants[i]);
+      next += constants[i] == nullptr;
+    }
+    for (int i = 0; i < array_count; ++i) {
+      if (present >> i & 1) args[i] = given[next++];
     }
     // jax-tvm-ffi restores the thread's previous stream only when that was not the default one.
     struct ResetStream {

@@ -11,6 +11,7 @@ void timestep_embedding(Call& call) {
   const Tensor& t = call.input("t").dtype({kActivations, DType::kFloat64, kFloat8s, kIntegers});
   const Tensor& out = call.output("out").rank_between(1, kMaxRank, "[..., dim]");
   const int64_t dim = call.integer("dim").value_or(out.size(-1));
+  if (dim < 0) value_error("dim is ", dim, ", expected 0 or more");
   const bool flip = call.flag("flip_sin_to_cos").value_or(false);
   const double shift = call.number("downscale_freq_shift").value_or(1);
   const double scale = call.number("scale").value_or(1);

@@ -1,0 +1,129 @@
+"""The matrix of frameworks, devices, instruction sets and layouts, as fixtures."""
+
+import collections
+import contextlib
+import os
+import zlib
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hosts
+import numpy as np
+import pytest
+
+import tvm_kernels as tk
+from tvm_kernels._library import exported
+
+INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        choices=["cpu", "all"],
+        help="fail, and do not skip, when a framework or tool is missing (cpu) or the GPU too (all)",
+    )
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
+
+@pytest.fixture
+def needs(request):
+    """A context in which what is unavailable skips the test, or fails it under --require."""
+
+    @contextlib.contextmanager
+    def context():
+        try:
+            yield
+        except hosts.Unavailable as reason:
+            required = request.config.getoption("require")
+            if required == "all" or (required and not request.node.get_closest_marker("gpu")):
+                pytest.fail(f"required, but {reason}", pytrace=False)
+            pytest.skip(str(reason))
+
+    return context
+
+
+@pytest.fixture
+def module(needs):
+    """Imports an optional module."""
+    return lambda name: needs()(hosts.require_module)(name)
+
+
+@pytest.fixture
+def get_host(needs):
+    return lambda name: needs()(hosts.get)(name)
+
+
+@pytest.fixture
+def gpu(needs):
+    with needs():
+        hosts.require_gpu()
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that no two tests see the same data."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+def _param(value, name):
+    return pytest.param(value, id=name, marks=[pytest.mark.gpu] if "cuda" in name else [])
+
+
+def _named(*names):
+    return [_param(name, name) for name in names]
+
+
+@pytest.fixture(params=_named(*hosts.ON_CPU, *hosts.ON_CUDA))
+def host(request, get_host):
+    """Each framework on each device."""
+    return get_host(request.param)
+
+
+@pytest.fixture(params=[_param(pair, "-".join(pair)) for pair in hosts.WITH_LAYOUTS])
+def host_and_layout(request, get_host):
+    """Each framework on each device, with each layout that its arrays can have."""
+    return get_host(request.param[0]), request.param[1]
+
+
+@pytest.fixture(params=_named(*INSTRUCTION_SETS, "cuda"))
+def backend(request, get_host):
+    """Each set of kernels."""
+    if request.param == "cuda":
+        yield get_host("torch-cuda")
+        return
+    available = exported("_build_info")()["instruction_sets"]
+    if request.param not in available:
+        pytest.skip(f"this CPU has no {request.param}")
+    exported("_set_instruction_set")(request.param)
+    yield get_host("numpy-cpu")
+    exported("_set_instruction_set")(available[-1])
+
+
+@pytest.fixture(params=_named("cpu", "cuda"))
+def torch_host(request, get_host):
+    return get_host(f"torch-{request.param}")
+
+
+@pytest.fixture(params=_named("cpu", "cuda"))
+def jax_host(request, get_host):
+    return get_host(f"jax-{request.param}")
+
+
+@pytest.fixture
+def restores_threads():
+    before = tk.get_num_threads()
+    yield
+    tk.set_num_threads(before)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ") for report in reports)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"skipped {count}: {reason}")

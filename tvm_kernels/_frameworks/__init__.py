@@ -1,0 +1,65 @@
+"""One adapter per framework, imported when its first array arrives.
+
+An adapter has `run(op, inputs, outs, attributes)`, which returns one entry per output and then the
+updated inputs, and `export(array, written)`, which gives an array to tvm-ffi.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from .._operator import Array, Operator
+
+FRAMEWORKS: dict[type, Any] = {}
+
+
+class Refused(Exception):
+    """An array cannot be passed. Holds the kind of error, and what follows the argument's name."""
+
+    @classmethod
+    def read_only(cls) -> "Refused":
+        return cls(ValueError, "is read-only, expected a writable array")
+
+
+def _is_array_of(module: str, class_name: str, array: object) -> bool:
+    framework = sys.modules.get(module)
+    return framework is not None and isinstance(array, getattr(framework, class_name))
+
+
+def framework_of(op: Operator, name: str, array: object) -> Any:
+    if type(array) in FRAMEWORKS:
+        return FRAMEWORKS[type(array)]
+    adapter: Any
+    if _is_array_of("torch", "Tensor", array):
+        from . import torch_ as adapter
+
+        if adapter.is_dynamo_compiling():  # Remembering it would undo the trace's own guards.
+            return adapter
+    elif _is_array_of("numpy", "ndarray", array):
+        from .numpy_ import ADAPTER as adapter
+    elif _is_array_of("jax", "Array", array):
+        from . import jax_ as adapter
+    elif _is_array_of("cupy", "ndarray", array):
+        from .cupy_ import ADAPTER as adapter
+    elif hasattr(array, "__dlpack__"):
+        from .dlpack import ADAPTER as adapter
+    else:
+        raise op.not_an_array(name, array)
+    FRAMEWORKS[type(array)] = adapter
+    return adapter
+
+
+def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
+    """Calls `op` in the way of its first array's framework."""
+    adapter = FRAMEWORKS.get(type(inputs[0])) or framework_of(op, op.inputs[0], inputs[0])
+    return adapter.run(op, inputs, outs, attributes)
+
+
+def export(op: Operator, name: str, array: Array, written: bool) -> Any:
+    """An array of any framework as a tvm-ffi tensor over the same memory."""
+    adapter = FRAMEWORKS.get(type(array)) or framework_of(op, name, array)
+    try:
+        return adapter.export(array, written)
+    except Refused as refusal:
+        kind, text = refusal.args
+        raise kind(f"{op.name}: {name} {text}") from refusal.__cause__

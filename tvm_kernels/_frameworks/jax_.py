@@ -1,0 +1,65 @@
+"""JAX. Every call is an XLA custom call, eager ones too: DLPack would not give XLA's stream."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy
+
+from .._operator import Array, Operator, Unwanted, placeholder
+from . import Refused, framework_of
+from .dlpack import ADAPTER as _ANY_PRODUCER
+from .jax_call import Call
+from .jax_transforms import batchable
+
+
+def export(array: Any, written: bool) -> Any:
+    if written:
+        raise Refused(ValueError, "is a JAX array, which is immutable")
+    if isinstance(array, jax.core.Tracer):
+        raise Refused(TypeError, "is traced by JAX, expected an array with data")
+    return _ANY_PRODUCER.export(array, written)
+
+
+def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
+    wanted = []
+    for i, out in enumerate(outs):
+        if out is not None and out is not Unwanted:
+            raise ValueError(
+                f"{op.name}: {op.outputs[i]} is given, but JAX arrays are immutable. "
+                "Use the result, and donate inputs to reuse their memory"
+            )
+        wanted.append(out is None)
+    arrays = [
+        array if array is None or isinstance(array, jax.Array) else _adopt(op, i, inputs)
+        for i, array in enumerate(inputs)
+    ]
+    return _jitted(op, tuple(wanted), op.plain_attributes(attributes))(*arrays)
+
+
+def _adopt(op: Operator, position: int, inputs: tuple) -> Any:
+    """Another framework's array. Under a trace, a NumPy array is a constant as usual."""
+    name, array, first = op.inputs[position], inputs[position], inputs[0]
+    framework_of(op, name, array)
+    if not isinstance(array, numpy.ndarray):
+        return jax.numpy.from_dlpack(array)
+    if not isinstance(first, jax.core.Tracer) and next(iter(first.devices())).platform != "cpu":
+        raise ValueError(f"{op.name}: {name} is on cpu, expected the device of {op.inputs[0]}")
+    return array
+
+
+@functools.lru_cache(maxsize=4096)
+def _jitted(op: Operator, wanted: tuple[bool, ...], attributes: tuple) -> Callable[..., Any]:
+    outs = tuple(None if is_wanted else Unwanted for is_wanted in wanted)
+
+    def traced(*inputs: Any) -> list[Array]:
+        # Raised from inside the custom call, an error would come late and as JAX's own.
+        views = [None if x is None else placeholder(x.shape, x.dtype.name) for x in inputs]
+        op.explain(tuple(views), outs, attributes)
+        call = Call(op, tuple(x is not None for x in inputs), wanted, attributes)
+        results = iter(batchable(call)(*(x for x in inputs if x is not None)))
+        return [next(results) if is_wanted else None for is_wanted in wanted] + list(results)
+
+    traced.__name__ = op.name
+    return jax.jit(traced)

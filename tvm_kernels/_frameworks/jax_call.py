@@ -1,0 +1,91 @@
+"""One operator call as an XLA custom call, through jax-tvm-ffi."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy
+
+from .._dtypes import numpy_dtype
+from .._library import exported
+from .._operator import Layout, Operator
+
+try:
+    import jax_tvm_ffi
+except ImportError as error:
+    raise ImportError("JAX arrays need jax-tvm-ffi: install tvm_kernels' extra `jax`") from error
+
+
+@dataclass(frozen=True)
+class Call:
+    """All that is static in a call. Its operands are the inputs that are present, and its results
+    the wanted outputs followed by the updated inputs."""
+
+    op: Operator
+    present: tuple[bool, ...]
+    wanted: tuple[bool, ...]
+    attributes: tuple
+
+    @property
+    def operand_names(self) -> list[str]:
+        return [name for name, here in zip(self.op.inputs, self.present, strict=True) if here]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name for name, here in zip(self.op.outputs, self.wanted, strict=True) if here]
+
+    def _inputs(self, operands: Sequence[Any]) -> tuple:
+        remaining = iter(operands)
+        return tuple(next(remaining) if here else None for here in self.present)
+
+    def row_axes(self, operands: Sequence[Any]) -> Mapping[str, int] | None:
+        return self.op.row_axes(self._inputs(operands), self.attributes)
+
+    def __call__(self, *operands: Any) -> list[Any]:
+        op, inputs = self.op, self._inputs(operands)
+
+        def struct(layout: Layout) -> Any:
+            shape, dtype = layout
+            return jax.ShapeDtypeStruct(
+                inputs[0].shape if shape is None else shape,
+                inputs[0].dtype if dtype is None else numpy_dtype(dtype),
+            )
+
+        rules = [rule for rule, here in zip(op.rules, self.wanted, strict=True) if here]
+        scratch = [op.scratch] if op.scratch else []
+        structs = [struct(rule(inputs + self.attributes)) for rule in rules + scratch]
+        aliases = {sum(self.present[:i]): len(structs) + n for n, i in enumerate(op.updated)}
+        structs += [jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in op.updated]
+
+        texts = tuple(value if isinstance(value, str) else None for value in self.attributes)
+        flags = [*self.present, *self.wanted, *[True] * len(scratch)]
+        flags += [value is not None and not isinstance(value, str) for value in self.attributes]
+        numbers = {
+            f"a{i}": numpy.float64(value) if isinstance(value, float) else numpy.int64(value or 0)
+            for i, value in enumerate(self.attributes)
+            if not isinstance(value, str)
+        }
+        mask = numpy.int64(sum(flag << i for i, flag in enumerate(flags)))
+        custom_call = jax.ffi.ffi_call(_target(op, texts), structs, input_output_aliases=aliases)
+        results = list(custom_call(*operands, present=mask, **numbers))
+        return results[: len(rules)] + results[len(rules) + len(scratch) :]
+
+
+@functools.cache
+def _target(op: Operator, texts: tuple[str | None, ...]) -> str:
+    """Registers `op` with its string attributes bound. `for_xla` in support.cc has the reason."""
+    name = ".".join(["tvm_kernels", op.name, *(text or "" for text in texts)]).rstrip(".")
+    array_count = len(op.inputs) + len(op.outputs) + (op.scratch is not None)
+    function = exported("_for_xla")(op.function, array_count, texts)
+    numbers = [f"attrs.a{i}" for i, text in enumerate(texts) if text is None]
+    for platform in ("cpu", "gpu"):
+        jax_tvm_ffi.register_ffi_target(
+            name,
+            function,
+            ["attrs.present", *numbers, "args", "rets"],
+            platform=platform,
+            allow_cuda_graph=platform == "gpu",
+        )
+    return name

@@ -1,0 +1,42 @@
+"""NumPy, with bfloat16 and float8 from ml_dtypes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import tvm_ffi
+
+from .._dtypes import numpy_dtype
+from .._library import exported
+from . import Refused
+from .dlpack import DLPackAdapter
+
+# NumPy cannot export these, so they go as integers of their size.
+_DISGUISED = {
+    numpy_dtype(name).type: (numpy.dtype(f"u{numpy_dtype(name).itemsize}"), tvm_ffi.dtype(name))
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+}
+
+
+class NumPyAdapter(DLPackAdapter):
+    def export(self, array: numpy.ndarray, written: bool) -> Any:
+        if written and not array.flags.writeable:
+            raise Refused.read_only()
+        disguise = _DISGUISED.get(array.dtype.type)
+        try:
+            if disguise is None or not array.dtype.isnative:
+                return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+            capsule = array.view(disguise[0]).__dlpack__(max_version=(1, 0))
+            return exported("_reinterpret")(tvm_ffi.from_dlpack(capsule), disguise[1])
+        except BufferError as error:
+            if array.itemsize and any(stride % array.itemsize for stride in array.strides):
+                text = f"has strides of {array.strides} bytes, expected whole elements"
+                raise Refused(ValueError, text) from error
+            text = f"has dtype {array.dtype}, expected numbers in this machine's byte order"
+            raise Refused(TypeError, text) from error
+
+    def empty(self, like: Any, view: Any, shape: Sequence[int], dtype: str | None) -> Any:
+        return numpy.empty(shape, like.dtype if dtype is None else numpy_dtype(dtype))
+
+
+ADAPTER = NumPyAdapter()
