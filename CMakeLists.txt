@@ -13,7 +13,7 @@ find_package(Python COMPONENTS Interpreter REQUIRED)
 find_package(OpenMP COMPONENTS CXX REQUIRED)
 include(cmake/TvmFfi.cmake)
 
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/ops/*/op.cc)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/ops/*/op*.cc)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/ops/*/cpu.cc)
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/ops/*/*.cu)
 

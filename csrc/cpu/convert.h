@@ -163,5 +163,12 @@ TK_INLINE auto with_quantized(DType dtype, F f) {
   return dtype == DType::kInt8 ? f(Int8{}) : f(Float8E5M2{});
 }
 
+/// `f(format)` for the dtype of a KV cache.
+template <class F>
+TK_INLINE auto with_cache_format(DType dtype, F f) {
+  if (dtype == DType::kFloat8E4M3) return f(Float8E4M3{});
+  return dtype == DType::kInt8 ? f(Int8{}) : with_activation(dtype, f);
+}
+
 }  // namespace TK_ISA
 }  // namespace tvm_kernels::cpu

@@ -71,12 +71,18 @@ TK_INLINE Ints lane_numbers() {
   return read<Ints>(kNumbers);
 }
 
+/// Lane i of the result is lane i ^ kStep.
+template <int kStep>
+TK_INLINE Floats swap_lanes(Floats v) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(v, v, (kLane ^ kStep)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
 /// Combines all lanes, as a tree.
 template <int kStep = kLanes / 2, class Op>
 TK_INLINE float fold(Floats v, Op op) {
-  const Floats other = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return __builtin_shufflevector(v, v, (kLane ^ kStep)...);
-  }(std::make_integer_sequence<int, kLanes>{});
+  const Floats other = swap_lanes<kStep>(v);
   if constexpr (kStep == 1) {
     return op(v, other)[0];
   } else {

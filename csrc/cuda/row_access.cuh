@@ -124,10 +124,14 @@ struct Mixed {
 /// stored. A vector still moves in the widest words that its address allows.
 struct Strided {
   static constexpr int kSize = 8;
+  static constexpr const char* kName = "strided";
   using Floats = Array<float, kSize>;
 
   int64_t width;
 
+  TK_DEVICE Array<uint8, kSize> load_bytes(const Row& row, int64_t column) const {
+    return gather<uint8>(row, column);
+  }
   TK_DEVICE Floats load(const Row& row, int64_t column) const {
     if (row.dtype == DType::kFloat32) return gather<float>(row, column);
     const auto bits = gather<uint16>(row, column);

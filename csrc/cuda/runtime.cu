@@ -4,11 +4,14 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 
 namespace tvm_kernels::cuda {
 namespace {
 
 constexpr int kMaxDevices = 64;
+// 48 KB, less what a kernel declares for itself.
+constexpr int kSharedBytesWithoutAsking = 47 * 1024;
 
 // Compiled as every other kernel is, so it shows which code a device gets, if any.
 __global__ void probe_kernel() {}
@@ -118,16 +121,18 @@ DeviceGuard::~DeviceGuard() {
 
 Launcher::Launcher(int device_id, void* stream, std::string* explanation)
     : device_(require_device(device_id)),
+      device_id_(device_id),
       guard_(device_id),
       stream_(stream),
       explanation_(explanation) {}
 
 void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args) const {
   if (shape.blocks > INT32_MAX) value_error("the arrays need more than 2^31 - 1 blocks");
+  if (shape.shared_bytes > kSharedBytesWithoutAsking) allow_large_shared_memory(kernel);
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(shape.blocks);
-  config.blockDim = dim3(shape.threads_x, shape.threads_y);
+  config.blockDim = dim3(shape.threads_x, shape.threads_y, shape.threads_z);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream_);
   config.attrs = attributes;
@@ -142,10 +147,22 @@ void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args)
   check(cudaLaunchKernelExC(&config, kernel, args), "launch the kernel");
 }
 
+void Launcher::allow_large_shared_memory(const void* kernel) const {
+  static thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.contains({kernel, device_id_})) return;
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "load the kernel");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device_.shared_bytes_per_block - attributes.sharedSizeBytes),
+        "raise the limit on shared memory");
+  allowed.insert({kernel, device_id_});
+}
+
 void Launcher::explain(const std::string& variant, const LaunchShape& shape) const {
   *explanation_ += concat(explanation_->empty() ? "" : "; ", "cuda sm_", device_.code_architecture,
                           " ", variant, ", grid ", shape.blocks, ", block ", shape.threads_x, "x",
                           shape.threads_y);
+  if (shape.threads_z > 1) *explanation_ += concat("x", shape.threads_z);
   if (shape.cluster > 1) *explanation_ += concat(", cluster ", shape.cluster);
   if (shape.shared_bytes > 0) *explanation_ += concat(", ", shape.shared_bytes, " shared bytes");
   if (device_.has_dependent_launch()) *explanation_ += ", dependent launch";

@@ -4,6 +4,8 @@
 
 #include "core/common.h"
 
+#define TUNE(name, value) (getenv("TK_" name) ? atoi(getenv("TK_" name)) : int(value))  // TEMPORARY
+
 namespace tvm_kernels::cuda {
 
 constexpr bool kBuilt = TK_WITH_CUDA;
@@ -33,6 +35,7 @@ struct LaunchShape {
   int threads_y = 1;
   int cluster = 1;
   int shared_bytes = 0;
+  int threads_z = 1;
 };
 
 /// Makes a device current until the end of the scope.
@@ -65,9 +68,11 @@ class Launcher {
 
  private:
   void launch(const void* kernel, const LaunchShape& shape, void** args) const;
+  void allow_large_shared_memory(const void* kernel) const;
   void explain(const std::string& variant, const LaunchShape& shape) const;
 
   const Device& device_;
+  int device_id_;
   DeviceGuard guard_;
   void* stream_;
   std::string* explanation_;

@@ -145,9 +145,10 @@ void Call::check_overlaps() const {
     for (int j = 0; j < array_count_; ++j) {
       const Tensor& other = arrays_[j];
       if (!other || (is_output_[j] && j >= i)) continue;
-      if ((!is_output_[j] && same_view(out, other)) || !overlap(out, other)) continue;
+      const bool may_be_same = !is_output_[j] && !(not_in_place_ >> j & 1);
+      if ((may_be_same && same_view(out, other)) || !overlap(out, other)) continue;
       value_error(out.name(), " overlaps ", other.name(), ", expected separate memory",
-                  is_output_[j] ? "" : " or the very same view");
+                  may_be_same ? " or the very same view" : "");
     }
   }
 }

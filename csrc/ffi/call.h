@@ -34,6 +34,9 @@ class Call {
   /// A stand-in for an array that this form of the operator does not take.
   const Tensor& absent(const char* name);
 
+  /// An output may be the very same view as an input, unless this was called for that input.
+  void forbid_in_place(const Tensor& input) { not_in_place_ |= 1 << (&input - arrays_); }
+
   /// Checks the argument count, the devices and the overlaps. Call it after the operator's own
   /// checks, and before `run`.
   void finish_checks();
@@ -67,6 +70,7 @@ class Call {
   DLDevice device_{};
   Tensor arrays_[kMaxArrays];
   bool is_output_[kMaxArrays];
+  uint32_t not_in_place_ = 0;
   int array_count_ = 0;
 };
 

@@ -141,6 +141,11 @@ const Tensor& Tensor::rank_between(int least, int most, const char* axes) const 
   value_error(name_, " has shape ", to_text(shape()), ", expected ", axes);
 }
 
+const Tensor& Tensor::sizes_below(int64_t limit) const {
+  if (std::ranges::all_of(shape(), [&](int64_t size) { return size < limit; })) return *this;
+  value_error(name_, " has shape ", to_text(shape()), ", expected every size below ", limit);
+}
+
 const Tensor& Tensor::broadcasts_to(Extents target, const char* why) const {
   const auto fits = [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; };
   if (!*this || (size_t(rank_) <= target.size() &&

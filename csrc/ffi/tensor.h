@@ -69,6 +69,7 @@ class Tensor {
   const Tensor& dtype(DTypeSet accepted, const char* why = nullptr) const;
   const Tensor& shape(Extents expected, const char* why) const;
   const Tensor& rank_between(int least, int most, const char* axes) const;
+  const Tensor& sizes_below(int64_t limit) const;
   const Tensor& broadcasts_to(Extents target, const char* why) const;
 
  private:

@@ -1,0 +1,59 @@
+#include "ffi/kv_cache.h"
+
+#include <cfloat>
+
+namespace tvm_kernels {
+namespace {
+
+void read_scale(Call& call, const Tensor& array, int heads, Cache4d& cache) {
+  const std::optional<double> value = call.number(array.name());
+  if (value && array) value_error(array.name(), " is both an array and a number");
+  if (value && *value < FLT_MIN) {
+    value_error(array.name(), " is ", *value, ", expected a positive, normal float32 value");
+  }
+  cache.scale = value.value_or(1);
+  if (!array) return;
+  array.dtype(DType::kFloat32);
+  if (array.elements() != 1) array.shape(Shape{heads}, "one per KV head, or a single element");
+  cache.scales = array.row();
+  if (array.elements() == 1) cache.scales.step = 0;
+  call.forbid_in_place(array);
+}
+
+Cache4d describe(const Tensor& cache, int token_axis) {
+  if (cache.elements() > 0 && cache.size(3) > 1 && cache.stride(3) != cache.element_size()) {
+    value_error(cache.name(), " has a stride of ", cache.stride(3) / cache.element_size(),
+                " on its last axis, expected 1");
+  }
+  return {cache.data(), cache.stride(0), cache.stride(token_axis), cache.stride(3 - token_axis)};
+}
+
+}  // namespace
+
+PagedKv read_paged_kv(Call& call, const CacheArrays& a, const Tensor& activation) {
+  const int token_axis = 1 + call.choice("layout", {"NHD", "HND"});
+  const char* axes = token_axis == 1 ? "[pages, page_size, Hkv, D]" : "[pages, Hkv, page_size, D]";
+  a.k.dtype({activation.dtype(), DType::kFloat8E4M3, DType::kInt8, DType::kUInt8})
+      .rank_between(4, 4, axes)
+      .sizes_below(INT32_MAX);
+  if (a.k.size(3) != activation.size(-1)) {
+    value_error(a.k.name(), " has shape ", to_text(a.k.shape()), ", expected ", axes, " with D = ",
+                activation.size(-1), " (the last axis of ", activation.name(), ")");
+  }
+  a.v.dtype(a.k.dtype(), "the dtype of k_cache").shape(a.k.shape(), "the shape of k_cache");
+
+  const int page_size = a.k.size(token_axis);
+  PagedKv kv{.k = describe(a.k, token_axis),
+             .v = describe(a.v, token_axis),
+             .dtype = a.k.dtype() == DType::kUInt8 ? DType::kFloat8E4M3 : a.k.dtype(),
+             .element_size = a.k.element_size(),
+             .pages = page_size > 0 ? int(a.k.size(0)) : 0,
+             .page_size = Divisor::of(std::max(page_size, 1)),
+             .heads = int(a.k.size(3 - token_axis)),
+             .head_size = int(a.k.size(3))};
+  read_scale(call, a.k_scale, kv.heads, kv.k);
+  read_scale(call, a.v_scale, kv.heads, kv.v);
+  return kv;
+}
+
+}  // namespace tvm_kernels

@@ -1,0 +1,5 @@
+#include "ops/decode_attention/tensor_core.cuh"
+
+namespace tvm_kernels::cuda {
+template TensorCoreKernel select_tensor_core_kernel<bfloat16>(int, int);
+}

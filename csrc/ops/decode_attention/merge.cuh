@@ -1,0 +1,88 @@
+// The kernel that merges the pieces of each sequence, in a fixed order.
+#pragma once
+
+#include "ops/decode_attention/results.cuh"
+
+namespace tvm_kernels::cuda {
+
+/// A weighted sum of partial results, relative to the largest lse so far.
+struct Merger {
+  Array<float, 8> sum{};
+  float weight = 0, top = -FLT_MAX;
+
+  TK_DEVICE void raise_to(float lse) {
+    const float raised = Max{}(top, lse), factor = fast_exp2(top - raised);
+    sum *= factor, weight *= factor, top = raised;
+  }
+  TK_DEVICE void add(const Attended& part) {
+    const float factor = fast_exp2(part.lse - top);
+    sum += part.values * factor, weight += factor;
+  }
+
+  /// Joins the lanes whose numbers differ by multiples of `stride`.
+  TK_DEVICE void join_lanes(int stride) {
+    const auto other = [](float v, int step) { return __shfl_xor_sync(kAllLanes, v, step); };
+    float highest = top;
+    for (int step = stride; step < kWarpSize; step *= 2) {
+      highest = Max{}(highest, other(highest, step));
+    }
+    raise_to(highest);
+    for (int step = stride; step < kWarpSize; step *= 2) {
+      sum += map(sum, [&](float v) { return other(v, step); });
+      weight += other(weight, step);
+    }
+  }
+
+  TK_DEVICE Attended result() const {
+    return {sum * (weight == 0 ? 0 : 1 / weight), top + log2f(weight)};
+  }
+};
+
+constexpr int kMergeThreads = 128;
+
+/// `job_blocks` blocks work on each MergeJob.
+static __global__ void __launch_bounds__(kMergeThreads)
+    merge_kernel(const __grid_constant__ AttentionParams p, Divisor job_blocks, Divisor row_vectors,
+                 Divisor rows) {
+  constexpr int kInFlight = 4;
+  const int index = job_blocks.divide(blockIdx.x);
+  const int warp = ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
+  const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
+  wait_for_previous_kernel();
+  release_next_kernel();
+  const MergeJob job = *p.layout.job(p.scratch, index);
+  if (job.pieces < 2) return;
+
+  const int lanes = 1 << job.lanes_log2, warp_vectors = kWarpSize >> job.lanes_log2;
+  const int first_piece = lane_index() >> (5 - job.lanes_log2);
+  for (int start = job.begin + warp * warp_vectors; start < job.end; start += warps * warp_vectors) {
+    const int vector = start + (lane_index() & (warp_vectors - 1));
+    const int slot_row = row_vectors.divide(vector);
+    const int column = 8 * (vector - slot_row * row_vectors.value);
+    Merger merger;
+    for (int i = first_piece; i < job.pieces && vector < job.end; i += kInFlight * lanes) {
+      Array<Attended, kInFlight> parts;
+      Array<float, kInFlight> lse;
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        const int piece = i + k * lanes, slot = piece ? job.next_slot + piece - 1 : job.first_slot;
+        parts[k].override(true, false);
+        if (piece < job.pieces) {
+          parts[k] = {load<8>(p.layout.output(p.scratch, slot, slot_row) + column),
+                      *p.layout.lse(p.scratch, slot, slot_row)};
+        }
+        lse[k] = parts[k].lse;
+      }
+      merger.raise_to(fold(lse, Max{}));
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) merger.add(parts[k]);
+    }
+    merger.join_lanes(warp_vectors);
+    if (first_piece == 0 && vector < job.end) {
+      const int head = rows.divide(slot_row);
+      store_final(p, job.sequence, head, slot_row - head * p.rows, column, merger.result());
+    }
+  }
+}
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,170 @@
+#include <tvm/ffi/function.h>
+
+#include <cfloat>
+#include <cmath>
+
+#include "ffi/kv_cache.h"
+#include "ops/decode_attention/params.h"
+
+namespace tvm_kernels {
+namespace {
+
+// These keep positions, row numbers and slots within 32 bits, and byte counts within 64.
+constexpr int64_t kMaxLength = 1 << 30, kMaxBatch = 1 << 22, kMaxRows = 1 << 20, kMaxHeadSize = 512;
+constexpr const char* kPerSequence = "one per sequence of q";
+
+bool is_within_limits(int64_t batch, int64_t drafts, int64_t q_heads, int64_t head_size) {
+  return batch <= kMaxBatch && drafts <= kMaxRows && q_heads <= kMaxRows &&
+         drafts * q_heads <= kMaxRows && head_size <= kMaxHeadSize;
+}
+
+// `axes` of the array's axes are [B, Hq] or [B, T, Hq].
+HeadRows head_rows(const Tensor& array, int axes) {
+  if (!array) return {};
+  return {array.row(), array.stride(0), axes == 3 ? array.stride(1) : 0, array.stride(axes - 1)};
+}
+
+void check_query(const Tensor& q, AttentionParams& p) {
+  q.dtype(kActivations).rank_between(3, 4, "[B, Hq, D] or [B, T, Hq, D]");
+  if (q.size(-1) % 8 != 0 || q.size(-1) > kMaxHeadSize) {
+    value_error("q has shape ", to_text(q.shape()),
+                ", expected a head size that is a multiple of 8, up to ", kMaxHeadSize);
+  }
+  const int64_t drafts = q.rank() == 4 ? q.size(1) : 1;
+  if (!is_within_limits(q.size(0), drafts, q.size(-2), q.size(-1))) {
+    value_error("q has shape ", to_text(q.shape()), ", expected at most ", kMaxBatch,
+                " sequences, and T * Hq at most ", kMaxRows);
+  }
+  p.batch = q.size(0);
+  p.drafts = drafts;
+  p.q = head_rows(q, q.rank() - 1);
+}
+
+void check_heads(const Tensor& q, AttentionParams& p) {
+  const int q_heads = q.size(-2);
+  if (q_heads > 0 && (p.kv.heads == 0 || q_heads % p.kv.heads != 0)) {
+    value_error("q has ", q_heads, " heads, expected a multiple of ", p.kv.heads,
+                " (the heads of k_cache in this layout)");
+  }
+  p.group = Divisor::of(q_heads > 0 ? q_heads / p.kv.heads : 1);
+  p.rows = p.drafts * p.group.value;
+}
+
+void check_pages(const Tensor& page_table, const Tensor& k_cache, AttentionParams& p) {
+  page_table.dtype(kIndices).rank_between(2, 2, "[B, max_pages]");
+  int64_t pages = 1;
+  if (page_table) {
+    page_table.shape(Shape{p.batch, page_table.size(1)}, "a row per sequence of q");
+    p.page_table = page_table.row();
+    p.page_table_stride = page_table.stride(0);
+    pages = std::min(page_table.size(1), kMaxLength);
+  } else if (k_cache.size(0) < p.batch) {
+    value_error("k_cache has ", k_cache.size(0), " pages, expected at least ", p.batch,
+                " (without a page_table, page b is sequence b)");
+  }
+  p.capacity = p.kv.pages > 0 ? std::min(pages * p.kv.page_size.value, kMaxLength) : 0;
+}
+
+void check_mask(const Tensor& mask, AttentionParams& p) {
+  if (!mask) return;
+  const bool is_shared = mask.dtype(DType::kBool).rank() == 2;
+  mask.shape(is_shared ? Shape{p.drafts, p.drafts} : Shape{p.batch, p.drafts, p.drafts},
+             "[B, T, T] or [T, T]");
+  p.draft_mask = mask.row();
+  p.mask_row_stride = mask.stride(-2);
+  p.mask_sequence_stride = is_shared ? 0 : mask.stride(0);
+}
+
+float positive(const char* name, double value) {
+  if (value < FLT_MIN) value_error(name, " is ", value, ", expected more than 0");
+  return value;
+}
+
+void read_softmax_options(Call& call, AttentionParams& p) {
+  p.scale = call.number("scale").value_or(1 / std::sqrt(double(std::max(p.kv.head_size, 1))));
+  if (const auto window = call.integer("window")) {
+    if (*window < 1) value_error("window is ", *window, ", expected 1 or more, or None");
+    p.window = std::min(*window, kMaxLength);
+  }
+  if (const auto softcap = call.number("softcap")) p.softcap = positive("softcap", *softcap);
+}
+
+void check_scratch(const Tensor& scratch, int64_t bytes) {
+  scratch.dtype(DType::kUInt8).rank_between(1, 1, "[bytes]");
+  if (scratch.size(0) < bytes) {
+    value_error("scratch has ", scratch.size(0), " bytes, expected at least ", bytes,
+                " (from decode_attention_scratch_bytes)");
+  }
+  if (bytes > 0 && !scratch.row().holds_vectors(1, 16)) {
+    value_error("scratch is strided or misaligned, expected contiguous bytes aligned to 16");
+  }
+}
+
+void decode_attention(Call& call) {
+  const Tensor& q = call.input("q");
+  const Tensor& k_cache = call.input("k_cache");
+  const Tensor& v_cache = call.input("v_cache");
+  const Tensor& page_table = call.optional_input("page_table");
+  const Tensor& seq_lens = call.input("seq_lens");
+  const Tensor& k_scale = call.optional_input("k_scale");
+  const Tensor& v_scale = call.optional_input("v_scale");
+  const Tensor& sinks = call.optional_input("sinks");
+  const Tensor& seq_starts = call.optional_input("seq_starts");
+  const Tensor& q_lens = call.optional_input("q_lens");
+  const Tensor& draft_mask = call.optional_input("draft_mask");
+  const Tensor& out = call.output("out");
+  const Tensor& lse = call.optional_output("lse");
+  const Tensor& scratch = call.output("scratch");
+
+  AttentionParams p{};
+  check_query(q, p);
+  p.kv = read_paged_kv(call, {k_cache, v_cache, k_scale, v_scale}, q);
+  check_heads(q, p);
+  check_pages(page_table, k_cache, p);
+  check_mask(draft_mask, p);
+  p.seq_lens = seq_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  p.seq_starts = seq_starts.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  p.q_lens = q_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  p.sinks = sinks.dtype({q.dtype(), DType::kFloat32})
+                .shape(Shape{q.size(-2)}, "one per head of q")
+                .row();
+  read_softmax_options(call, p);
+  const DType dtype = call.dtype("out_dtype", {kActivations, DType::kFloat8E4M3}).value_or(q.dtype());
+  p.inverse_out_scale = 1 / positive("out_scale", call.number("out_scale").value_or(1));
+  p.batch_invariant = call.flag("batch_invariant").value_or(false);
+
+  out.dtype(dtype == DType::kFloat8E4M3 ? DTypeSet{dtype, DType::kUInt8} : DTypeSet(dtype),
+            "out_dtype, or the dtype of q")
+      .shape(q.shape(), "the shape of q");
+  lse.dtype(DType::kFloat32).shape(q.leading_shape(), "the shape of q without D");
+  p.out = head_rows(out, q.rank() - 1);
+  p.out.dtype = dtype;
+  p.lse = head_rows(lse, q.rank() - 1);
+  p.layout = ScratchLayout::of(p.batch, p.drafts, q.size(-2), p.kv.heads, p.kv.head_size,
+                               p.capacity, p.batch_invariant);
+  check_scratch(scratch, p.layout.bytes());
+  p.scratch = scratch.data();
+  for (const Tensor* array : {&k_cache, &v_cache, &page_table}) call.forbid_in_place(*array);
+  call.finish_checks();
+  if (q.size(-1) == 0 && lse.elements() > 0) value_error("q has head size 0, so lse is undefined");
+  if (q.elements() > 0) call.run(p);
+}
+
+// Sizes that decode_attention refuses need no scratch.
+int64_t scratch_bytes(int64_t batch, int64_t drafts, int64_t q_heads, int64_t kv_heads,
+                      int64_t head_size, int64_t max_length, bool batch_invariant) {
+  if (std::min({batch, drafts, q_heads, kv_heads, head_size, max_length}) < 0) {
+    TVM_FFI_THROW(ValueError) << "decode_attention_scratch_bytes: a size is negative";
+  }
+  if (!is_within_limits(batch, drafts, q_heads, head_size)) return 0;
+  return ScratchLayout::of(batch, drafts, q_heads, kv_heads, head_size,
+                           std::min(max_length, kMaxLength), batch_invariant)
+      .bytes();
+}
+
+}  // namespace
+
+TK_EXPORT_OPERATOR(decode_attention)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention_scratch_bytes, scratch_bytes)
+
+}  // namespace tvm_kernels

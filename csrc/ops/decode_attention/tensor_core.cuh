@@ -1,0 +1,311 @@
+// Attention for 16-bit queries. Keys are the rows of every product and queries its columns, so a
+// head group of up to 8 costs one MMA per 16 x 16 block of K or V:
+//   scores[keys, queries] = K * Q^T        output[channels, queries] += V^T * P
+// An 8-bit cache is widened to float16, and Q and P are then float16 too.
+#pragma once
+
+#include <tvm_kernels/device/tile.cuh>
+#include <tvm_kernels/device/transpose.cuh>
+
+#include "ops/decode_attention/kv_ring.cuh"
+#include "ops/decode_attention/results.cuh"
+
+namespace tvm_kernels::cuda {
+
+constexpr int kMaxBlockWarps = 4;
+
+/// threadIdx.y runs over the warps that share a ring and divide its query rows, and threadIdx.z
+/// over rings. A ring serves a unit: a KV head, and as many of its rows as those warps hold.
+struct TensorCorePlan {
+  SchedulePlan schedule;
+  Divisor units_per_head;
+  int stages;
+  int ring_bytes;
+  bool is_aligned;
+};
+
+/// Floats that a warp needs to hand on its results, which it does through the ring's memory.
+constexpr int staging_floats(int head_size, int row_tiles) {
+  return 8 * row_tiles * (head_size + 4);
+}
+
+/// A warp's running softmax for 8 * kRowTiles query rows, over a cache of type T.
+template <class T, int kHeadSize, int kRowTiles>
+class WarpAttention {
+ public:
+  using Ring = KvRing<kHeadSize * sizeof(T)>;
+
+  TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row)
+      : p_(p), piece_(piece), head_(head), first_row_(first_row) {
+    fill(reference_, -FLT_MAX);
+    load_queries();
+  }
+
+  TK_DEVICE void attend(int first_key, typename Ring::Matrix k, typename Ring::Matrix v) {
+    Scores scores = multiply_keys(k);
+    scores.each([&](float& score, int, int j) { score *= factor_[j]; });
+    if (p_.softcap > 0) {
+      scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
+    }
+    if (!p_.all_see(piece_.sequence, first_key, first_key + Ring::kTokens)) mask(scores, first_key);
+    raise_references(scores);
+    scores.each([&](float& score, int, int j) {
+      score = fast_exp2(score - reference_[j]);
+      exact_sum_[j] += score;
+    });
+    multiply_values(scores, v);
+  }
+
+  TK_DEVICE void store(float* staging, bool is_invalid) {
+    constexpr int kPitch = kHeadSize + 4;  // The lse follows a row's outputs.
+    const PerColumn sum = reduce_across_quads(exact_sum_, Sum{});
+    PerColumn inverse;
+#pragma unroll
+    for (int j = 0; j < 2 * kRowTiles; ++j) {
+      inverse[j] = fast_reciprocal(rounded_sum_.at(0, j));
+      if (lane_index() < 4) {
+        staging[Output::column(j) * kPitch + kHeadSize] = reference_[j] + log2f(sum[j]);
+      }
+    }
+    output_.each([&](float value, int i, int j) {
+      const int channel = kIsNarrow ? 16 * (i / 2) + lane_index() / 4 * 2 + i % 2 : Output::row(i);
+      staging[Output::column(j) * kPitch + channel] = value * inverse[j];
+    });
+    __syncwarp();
+
+    const int vectors = min(8 * kRowTiles, p_.rows - first_row_) * (kHeadSize / 8);
+#pragma unroll 1
+    for (int vector = lane_index(); vector < vectors; vector += kWarpSize) {
+      const int own_row = vector / (kHeadSize / 8), column = vector % (kHeadSize / 8) * 8;
+      const float* source = staging + own_row * kPitch;
+      Attended result{*reinterpret_cast<const Array<float, 8>*>(source + column), source[kHeadSize]};
+      result.override(result.lse == -INFINITY || !is_token(first_row_ + own_row), is_invalid);
+      if (column < p_.kv.head_size) {
+        store_piece(p_, piece_, head_, first_row_ + own_row, column, result);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kIsNarrow = sizeof(T) == 1;
+  static constexpr int kKeyBlocks = Ring::kTokens / 16, kChannelBlocks = kHeadSize / 16;
+  using Operand = std::conditional_t<kIsNarrow, float16, T>;
+  using Scores = Tile<kKeyBlocks, kRowTiles>;
+  using Output = Tile<kChannelBlocks, kRowTiles>;
+  using PerColumn = typename Scores::PerColumn;
+  using Queries = Array<FragmentB, kChannelBlocks>;
+
+  TK_DEVICE bool is_token(int row) const { return row < piece_.sequence.drafts * p_.group.value; }
+
+  TK_DEVICE void load_queries() {
+    fill(factor_, p_.logit_factor(head_));
+#pragma unroll
+    for (int n = 0; n < kRowTiles; ++n) {
+      const int row = first_row_ + 8 * n + lane_index() / 4;
+      const Row q = p_.row_of(p_.q, piece_.sequence.index, head_, row);
+      // A lane gets four neighbouring channels of an 8-bit key, so its queries must match.
+      const int first = lane_index() % 4 * (kIsNarrow ? 4 : 2);
+      const int count = is_token(row) ? p_.kv.head_size - first : 0;
+      const auto gather = [&](auto pair_at) {
+#pragma unroll
+        for (int i = 0; i < 2 * kChannelBlocks; ++i) {
+          const int channel = kIsNarrow ? i / 2 * 16 + i % 2 * 2 : i * 8;
+          queries_[n][i / 2][i % 2] = channel < count ? pair_at(channel) : 0;
+        }
+      };
+      const char* source = q.address(first);
+      if (q.step == 2 && uintptr_t(source) % 4 == 0) {
+        gather([&](int channel) { return *reinterpret_cast<const uint32*>(source + 2 * channel); });
+      } else {
+        const auto at = [&](int i) { return *reinterpret_cast<const uint16*>(source + i * q.step); };
+        gather([&](int channel) { return at(channel) | uint32(at(channel + 1)) << 16; });
+      }
+    }
+    if (kIsNarrow && p_.q.dtype == DType::kBFloat16) {
+#pragma unroll
+      for (int n = 0; n < kRowTiles; ++n) convert_queries(n);
+    }
+  }
+
+  // From bfloat16 to float16, which is exact once a power of two has brought a row into range.
+  TK_DEVICE void convert_queries(int n) {
+    auto values = cast<float>(bit_cast<Array<bfloat16, 4 * kChannelBlocks>>(queries_[n]));
+    const float largest = warp_max(fold(map(values, [](float v) { return fabsf(v); }), Max{}), 4);
+    const int exponent = max(__float_as_int(largest) >> 23, 32) - (127 + 14);
+    queries_[n] = bit_cast<Queries>(cast<float16>(values * __int_as_float((127 - exponent) << 23)));
+#pragma unroll
+    for (int j = 2 * n; j < 2 * n + 2; ++j) {
+      const int own = __shfl_sync(kAllLanes, exponent, Scores::column(j) % 8 * 4);
+      factor_[j] *= __int_as_float((127 + own) << 23);
+    }
+  }
+
+  // `f(channel_block, fragment)` for 16 keys of K, or transposed for V.
+  template <bool kTransposed, class F>
+  TK_DEVICE static void each_fragment(typename Ring::Matrix matrix, int key_block, F f) {
+#pragma unroll
+    for (int i = 0; i < kHeadSize * int(sizeof(T)) / 32; ++i) {
+      const auto m = matrix.template load<kTransposed>(key_block, i);
+      if constexpr (kIsNarrow) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          // Transposed, a register has two channels of two keys. Each channel becomes a row.
+          const auto widen = [](uint32 bytes) {
+            return widen_operands<T>(kTransposed ? __byte_perm(bytes, 0, 0x3120) : bytes);
+          };
+          const auto a = widen(m[2 * half]), b = widen(m[2 * half + 1]);
+          f(2 * i + half, kTransposed ? FragmentA{{a[0], a[1], b[0], b[1]}}
+                                      : FragmentA{{a[0], b[0], a[1], b[1]}});
+        }
+      } else {
+        f(i, kTransposed ? FragmentA{{m[0], m[2], m[1], m[3]}} : m);
+      }
+    }
+  }
+
+  TK_DEVICE Scores multiply_keys(typename Ring::Matrix k) const {
+    Scores scores{};
+#pragma unroll
+    for (int m = 0; m < kKeyBlocks; ++m) {
+      each_fragment<false>(k, m, [&](int block, const FragmentA& keys) {
+#pragma unroll
+        for (int n = 0; n < kRowTiles; ++n) {
+          mma<Operand>(scores.fragments[m][n], keys, queries_[n][block]);
+        }
+      });
+    }
+    return scores;
+  }
+
+  TK_DEVICE void mask(Scores& scores, int first_key) const {
+    constexpr int kKeys = 2 * kKeyBlocks;
+    const Sequence& s = piece_.sequence;
+    uint32 seen = 0;
+#pragma unroll 1
+    for (int j = 0; j < 2 * kRowTiles; ++j) {
+      const int draft = p_.draft_of(first_row_ + Scores::column(j));
+      if (draft >= s.drafts) continue;
+      const int window_start = p_.window_start(s, draft);
+#pragma unroll 1
+      for (int i = 0; i < kKeys; ++i) {
+        seen |= p_.sees(s, draft, window_start, first_key + Scores::row(i)) << (j * kKeys + i);
+      }
+    }
+    scores.each([&](float& score, int i, int j) {
+      if (!(seen >> (j * kKeys + i) & 1)) score = -INFINITY;
+    });
+  }
+
+  // A probability is 2^(score - reference). A reference is set 7 below the largest score, and is
+  // left alone until a probability would pass 2^15: that is rare, and uses float16's whole range.
+  TK_DEVICE void raise_references(Scores& scores) {
+    bool is_too_large = false;
+    scores.each([&](float score, int, int j) { is_too_large |= score - reference_[j] > 15; });
+    if (!__any_sync(kAllLanes, is_too_large)) return;
+    PerColumn factor = column_max(scores);
+#pragma unroll
+    for (int j = 0; j < 2 * kRowTiles; ++j) {
+      const float raised = fmaxf(reference_[j], factor[j] - 7);
+      factor[j] = fast_exp2(reference_[j] - raised);
+      reference_[j] = raised;
+    }
+    const auto rescale = [&](float& value, int, int j) { value *= factor[j]; };
+    output_.each(rescale);
+    rounded_sum_.each(rescale);
+    exact_sum_ *= factor;
+  }
+
+  TK_DEVICE void multiply_values(const Scores& probabilities, typename Ring::Matrix v) {
+    const auto ones = bit_cast<FragmentA>(cast<Operand>(filled<Array<float, 8>>(1)));
+#pragma unroll
+    for (int m = 0; m < kKeyBlocks; ++m) {
+      Array<FragmentB, kRowTiles> weights;
+#pragma unroll
+      for (int n = 0; n < kRowTiles; ++n) {
+        const auto pairs = bit_cast<FragmentB>(cast<Operand>(probabilities.fragments[m][n]));
+        weights[n] = {{transpose(pairs[0]), transpose(pairs[1])}};
+        mma<Operand>(rounded_sum_.fragments[0][n], ones, weights[n]);
+      }
+      each_fragment<true>(v, m, [&](int block, const FragmentA& values) {
+#pragma unroll
+        for (int n = 0; n < kRowTiles; ++n) {
+          mma<Operand>(output_.fragments[block][n], values, weights[n]);
+        }
+      });
+    }
+  }
+
+  const AttentionParams& p_;
+  const Piece& piece_;
+  const int head_, first_row_;
+  Array<Queries, kRowTiles> queries_;
+  PerColumn factor_, reference_;
+  // The output is divided by the sum of the probabilities as they were rounded, so that their
+  // errors cancel. The lse takes the sum before rounding.
+  Output output_{};
+  Tile<1, kRowTiles> rounded_sum_{};
+  PerColumn exact_sum_{};
+};
+
+/// The blocks of the largest size that a multiprocessor's registers are to hold.
+constexpr int resident_blocks(int head_size, int row_tiles) {
+  return head_size * row_tiles <= 256 ? 3 : 2;
+}
+
+template <class T, int kHeadSize, int kRowTiles>
+__global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize, resident_blocks(kHeadSize, kRowTiles))
+    tensor_core_kernel(const __grid_constant__ AttentionParams p,
+                       const __grid_constant__ TensorCorePlan plan) {
+  using Attention = WarpAttention<T, kHeadSize, kRowTiles>;
+  using Ring = typename Attention::Ring;
+  extern __shared__ __align__(128) char rings[];
+  char* memory = rings + threadIdx.z * plan.ring_bytes;
+  const Divisor& share_blocks = plan.schedule.share_blocks;
+  const int block = blockIdx.x - share_blocks.divide(blockIdx.x) * share_blocks.value;
+  const int unit = block * blockDim.z + threadIdx.z, head = plan.units_per_head.divide(unit);
+  const int warp = (unit - head * plan.units_per_head.value) * blockDim.y + threadIdx.y;
+  Schedule<Ring::kTokens>::prefetch(p);
+  wait_for_previous_kernel();
+  release_next_kernel();
+
+  Schedule<Ring::kTokens> schedule(p, plan.schedule);
+  for (Piece piece; schedule.next(piece);) {
+    Ring ring(p, piece, head, shared_address(memory), plan.stages, plan.is_aligned);
+    Attention attention(p, piece, head, warp * 8 * kRowTiles);
+#pragma unroll 1
+    for (int key = piece.begin; key < piece.end; key += Ring::kTokens) {
+      typename Ring::Matrix k, v;
+      ring.advance(k, v);
+      attention.attend(key, k, v);
+    }
+    __syncthreads();
+    float* staging = reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles);
+    attention.store(staging, ring.met_bad_page() || !piece.sequence.is_valid);
+    __syncthreads();
+  }
+}
+
+using TensorCoreKernel = void (*)(AttentionParams, TensorCorePlan);
+
+/// The kernel for a padded head size. Each cache type has a file of its own, to compile in parallel.
+template <class T>
+TensorCoreKernel select_tensor_core_kernel(int head_size, int row_tiles) {
+  const bool two = row_tiles == 2;
+  switch (head_size) {
+    case 64:
+      return two ? tensor_core_kernel<T, 64, 2> : tensor_core_kernel<T, 64, 1>;
+    case 128:
+      return two ? tensor_core_kernel<T, 128, 2> : tensor_core_kernel<T, 128, 1>;
+    case 256:
+      return two ? tensor_core_kernel<T, 256, 2> : tensor_core_kernel<T, 256, 1>;
+    default:
+      return tensor_core_kernel<T, 512, 1>;
+  }
+}
+
+extern template TensorCoreKernel select_tensor_core_kernel<float16>(int, int);
+extern template TensorCoreKernel select_tensor_core_kernel<bfloat16>(int, int);
+extern template TensorCoreKernel select_tensor_core_kernel<float8_e4m3>(int, int);
+extern template TensorCoreKernel select_tensor_core_kernel<int8>(int, int);
+
+}  // namespace tvm_kernels::cuda
