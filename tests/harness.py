@@ -17,6 +17,10 @@ def normal(rng, shape, dtype, scale=1.0, mean=0.0):
     )
 
 
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
 def full(shape, value, dtype):
     return np.full(shape, value, np.float32).astype(numpy_dtype(dtype))
 

@@ -4,6 +4,7 @@ import sys as _sys
 
 from ._explain import explain
 from ._library import get_num_threads, include_dir, library_path, set_num_threads
+from ._ops.attention import decode_attention, merge_attention
 from ._ops.residual_gate_add import residual_gate_add
 from ._ops.rms_norm import RmsNormResult, add_rms_norm, fused_rms_norm, rms_norm
 from ._ops.timestep_embedding import timestep_embedding
@@ -13,11 +14,13 @@ __version__ = "0.1.0"
 __all__ = [
     "RmsNormResult",
     "add_rms_norm",
+    "decode_attention",
     "explain",
     "fused_rms_norm",
     "get_num_threads",
     "include_dir",
     "library_path",
+    "merge_attention",
     "residual_gate_add",
     "rms_norm",
     "set_num_threads",

@@ -8,6 +8,7 @@ from harness import (
     fetch,
     full,
     normal,
+    pick,
     verify,
 )
 
@@ -49,26 +50,23 @@ def test_widths(backend, dtype, rng):
 
 
 def random_options(rng, rows, width, dtype):
-    def pick(*choices):
-        return choices[rng.integers(len(choices))]
-
     options = {
-        "eps": pick(1e-6, 0.0, 0.5),
-        "weight": pick(None, normal(rng, width, pick(dtype, "float32"))),
-        "residual": pick(None, normal(rng, (rows, width), pick(dtype, dtype, "float32"))),
-        "store_residual": pick(True, False),
-        "weight_offset": pick(0.0, 1.0),
-        "rounding": pick("once", "stepwise"),
-        "out_dtype": pick(None, None, dtype, *ACTIVATIONS),
-        "return_inv_rms": pick(True, False),
-        "quant": pick(None, *QUANTIZED),
+        "eps": pick(rng, 1e-6, 0.0, 0.5),
+        "weight": pick(rng, None, normal(rng, width, pick(rng, dtype, "float32"))),
+        "residual": pick(rng, None, normal(rng, (rows, width), pick(rng, dtype, dtype, "float32"))),
+        "store_residual": pick(rng, True, False),
+        "weight_offset": pick(rng, 0.0, 1.0),
+        "rounding": pick(rng, "once", "stepwise"),
+        "out_dtype": pick(rng, None, None, dtype, *ACTIVATIONS),
+        "return_inv_rms": pick(rng, True, False),
+        "quant": pick(rng, None, *QUANTIZED),
     }
     if options["quant"]:
-        options["smooth_scale"] = pick(None, normal(rng, width, "float32"))
-        options["return_unquantized"] = pick(True, False)
+        options["smooth_scale"] = pick(rng, None, normal(rng, width, "float32"))
+        options["return_unquantized"] = pick(rng, True, False)
         groups = [{"group_size": size} for size in (32, 64, 128) if width % size == 0]
         static = [{"static_scale": 0.02}, {"static_scale": full(1, 0.03, "float32")}]
-        options |= pick({}, {}, *static, *groups)
+        options |= pick(rng, {}, {}, *static, *groups)
     return options
 
 

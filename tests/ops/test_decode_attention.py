@@ -1,0 +1,201 @@
+import numpy as np
+import pytest
+from harness import ACTIVATIONS, assert_same_bits, call, fetch, full, normal, pick, verify
+from paged import UNUSED_PAGE, paged
+
+import tvm_kernels as tk
+from tvm_kernels import _reference
+from tvm_kernels._reference.expected import wide
+
+CACHE_DTYPES = (None, "float8_e4m3fn", "int8")  # None stands for q's.
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_matrix(host_and_layout, dtype, rng):
+    host, layout = host_and_layout
+    q, cache = normal(rng, (3, 2, 4, 64), dtype), paged(rng, [150, 0, 7], dtype=dtype)
+    options = {
+        "sinks": normal(rng, 4, dtype),
+        "k_scale": np.array([0.5, 2], np.float32),
+        "seq_starts": np.array([3, 0, 0], np.int32),
+        "q_lens": np.array([2, 2, 1], np.int32),
+        "draft_mask": np.eye(2, dtype=bool),
+    }
+    verify(host, tk.decode_attention, q, *cache, return_lse=True, array_layout=layout, **options)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("stored", CACHE_DTYPES)
+def test_head_sizes_and_groups(backend, dtype, stored, rng):
+    scales = {"k_scale": 1 / 64, "v_scale": 1 / 32} if stored == "int8" else {}
+    for size in (8, 64, 72, 128, 200, 256, 512):
+        cache = paged(rng, [1, 197, 64], 2, size, stored or dtype)
+        for group in (1, 7, 16, 71):
+            q = normal(rng, (3, 2 * group, size), dtype)
+            verify(backend, tk.decode_attention, q, *cache, return_lse=True, **scales)
+
+
+def random_call(rng, dtype):
+    batch, drafts, heads = pick(rng, 1, 3, 9), pick(rng, 1, 1, 2, 5), pick(rng, 1, 2, 3, 8)
+    group, size = pick(rng, 1, 2, 4, 5, 12), pick(rng, 16, 64, 64, 96, 128, 128, 256)
+    stored, layout = pick(rng, *CACHE_DTYPES) or dtype, pick(rng, "NHD", "HND")
+    lengths = [pick(rng, 0, drafts, *rng.integers(drafts, [40, 300, 900])) for _ in range(batch)]
+    starts = pick(rng, None, None, rng.integers(0, np.add(lengths, 1)))
+    cache = paged(rng, lengths, heads, size, stored, pick(rng, None, 1, 5, 16, 64), layout, starts)
+    index = pick(rng, np.int32, np.int64)
+    cache[2:] = [None if array is None else array.astype(index) for array in cache[2:]]
+    unit = 1 / 64 if stored == "int8" else 1
+
+    def scale():
+        return pick(rng, unit, *(rng.uniform(unit / 2, unit, n).astype("f") for n in (1, heads)))
+
+    options = {
+        "layout": layout,
+        "scale": pick(rng, None, 0.3, -0.1),
+        "k_scale": scale(),
+        "v_scale": scale(),
+        "window": pick(rng, None, None, 1, 3, 100),
+        "softcap": pick(rng, None, None, 2.0, 50.0),
+        "sinks": pick(rng, None, normal(rng, heads * group, pick(rng, dtype, "float32"), 3)),
+        "seq_starts": starts,
+        "q_lens": pick(rng, None, rng.integers(0, drafts + 1, batch).astype(index)),
+        "draft_mask": pick(
+            rng, None, None, *(rng.random((*b, drafts, drafts)) < 0.6 for b in ((), (batch,)))
+        ),
+        "batch_invariant": pick(rng, False, True),
+        "return_lse": pick(rng, True, True, False),
+    }
+    options |= pick(rng, {}, {}, {"out_dtype": "float8_e4m3fn", "out_scale": 0.004})
+    shape = pick(rng, (batch, drafts), (batch, drafts) if drafts > 1 else (batch,))
+    return (normal(rng, (*shape, heads * group, size), dtype), *cache), options
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("round_", range(3))
+def test_options_combine(backend, dtype, round_, rng):
+    for _ in range(25):
+        args, options = random_call(rng, dtype)
+        layout = pick(rng, "contiguous", *backend.layouts)
+        verify(backend, tk.decode_attention, *args, array_layout=layout, **options)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+@pytest.mark.parametrize("lengths", [[20000], [40] * 63 + [9000], [0, 3000, 1, 0, 5000] * 3])
+def test_long_and_uneven_batches(backend, lengths, batch_invariant, rng):
+    q, cache = normal(rng, (len(lengths), 8, 64), "bfloat16"), paged(rng, lengths, dtype="bfloat16")
+    options = {"batch_invariant": batch_invariant, "return_lse": True}
+    verify(backend, tk.decode_attention, q, *cache, **options)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_logits_that_keep_rising(backend, dtype, rng):
+    k, v, table, lengths = paged(rng, [3000], 1, 64, dtype, page_size=None)
+    k[0, :3000] = (np.linspace(-4, 4, 3000)[:, None, None] + wide(k[0, :3000]) / 8).astype(k.dtype)
+    q = normal(rng, (1, 4, 64), dtype, mean=8)
+    verify(backend, tk.decode_attention, q, k, v, table, lengths, return_lse=True)
+
+
+@pytest.mark.parametrize("magnitude", [1e-20, 1e20])
+def test_bfloat16_queries_keep_their_range_over_an_8_bit_cache(backend, magnitude, rng):
+    q, cache = normal(rng, (1, 4, 64), "bfloat16", magnitude), paged(rng, [90], dtype="int8")
+    verify(backend, tk.decode_attention, q, *cache, k_scale=0.01 / magnitude, return_lse=True)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_batch_invariance(backend, dtype, rng):
+    q = normal(rng, (40, 8, 128), dtype)
+    k, v, table, lengths = paged(rng, [2100, 40, 700, *rng.integers(0, 500, 37)], 2, 128, dtype)
+    options = {"batch_invariant": True, "return_lse": True}
+    among = call(backend, tk.decode_attention, q, k, v, table, lengths, **options)
+    for b in range(3):
+        for width in (-(-lengths[b] // 16), 4000):
+            own = np.resize(table[b], (1, width))
+            alone = call(backend, tk.decode_attention, q[[b]], k, v, own, lengths[[b]], **options)
+            assert_same_bits(alone, [result[[b]] for result in among])
+
+
+def test_joint_cache_and_uint8_bits(backend, rng):
+    q, (k, v, *rest) = normal(rng, (2, 4, 64), "float16"), paged(rng, [50, 9], dtype="float8_e4m3fn")
+    joint = backend.put(np.stack([k, v], axis=1).view(np.uint8))
+    o = tk.decode_attention(backend.put(q), joint[:, 0], joint[:, 1], *map(backend.put, rest))
+    assert_same_bits(backend.get(o), verify(backend, tk.decode_attention, q, k, v, *rest))
+
+
+def test_in_place(backend, rng):
+    q, cache = normal(rng, (3, 4, 64), "float16"), paged(rng, [5000, 0, 20])
+    target = backend.put(q)
+    tk.decode_attention(target, *map(backend.put, cache), out=target)
+    assert_same_bits(backend.get(target), call(backend, tk.decode_attention, q, *cache))
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0]])
+def test_nothing_to_attend_to(host, lengths, rng):
+    q, cache = normal(rng, (len(lengths), 4, 64), "float16"), paged(rng, lengths)
+    o, lse = verify(host, tk.decode_attention, q, *cache, return_lse=True)
+    assert (o == 0).all() and (lse == -np.inf).all()
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_very_negative_logits(backend, dtype):
+    q, k, v = (full(*a, dtype) for a in [((1, 2, 128), 64), *(((1, 99, 1, 128), x) for x in (-64, 1))])
+    assert (wide(verify(backend, tk.decode_attention, q, k, v, None, np.array([99]))) == 1).all()
+
+
+def test_window_reads_no_earlier_page_and_repeats(backend, rng):
+    q, (k, v, table, lengths) = normal(rng, (1, 4, 64), "float16"), paged(rng, [4096])
+    table[0, : (4096 - 128) // 16] = UNUSED_PAGE
+    first = verify(backend, tk.decode_attention, q, k, v, table, lengths, window=128)
+    arrays = [backend.put(array) for array in (q, k, v, table, lengths)]
+    for o in [tk.decode_attention(*arrays, window=128) for _ in range(1000)]:
+        assert_same_bits(backend.get(o), first)
+
+
+def test_full_draft_mask(backend):
+    q, k = full((1, 2, 1, 8), 0, "float16"), full((1, 2, 1, 8), 1, "float16")
+    v = k * np.array([0, 2], np.float16)[:, None, None]
+    mask = np.ones((2, 2), bool)
+    assert (verify(backend, tk.decode_attention, q, k, v, None, np.array([2]), draft_mask=mask) == 1).all()
+
+
+def test_65536_sequences(backend, rng):
+    q, (k, v, table, lengths) = normal(rng, (64, 2, 8), "float16"), paged(rng, [0, 3, 70, 9] * 16, 1, 8)
+    expected = _reference.decode_attention(q, k, v, table, lengths)
+    order = rng.permutation(65536) % 64
+    o = call(backend, tk.decode_attention, q[order], k, v, table[order], lengths[order])
+    _reference.Expected(expected.value[order], "float16", expected.slack[order]).check(o)
+
+
+BAD_SEQUENCES = {
+    "page past the cache": ("page_table", (1, 40), 10**6),
+    "negative page": ("page_table", (1, 0), -1),
+    "page that wraps to a good one": ("page_table", (1, 3), 2**32),
+    "negative length": ("seq_lens", 1, -5),
+    "length beyond the table": ("seq_lens", 1, 2**32 + 9),
+    "length below the drafts": ("seq_lens", 1, 1),
+    "too many drafts": ("q_lens", 1, 3),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_SEQUENCES)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_bad_sequence(backend, fault, dtype, rng):
+    q, (k, v, table, lengths) = normal(rng, (3, 2, 4, 64), dtype), paged(rng, [80, 900, 33], dtype=dtype)
+    indices = {"page_table": table, "seq_lens": lengths, "q_lens": np.full(3, 2)}
+    expected = _reference.decode_attention(q, k, v, **indices)
+    indices = {name: array.astype(np.int64) for name, array in indices.items()}
+    name, position, value = BAD_SEQUENCES[fault]
+    indices[name][position] = value
+    out = backend.put(full(q.shape, 7, dtype))
+
+    def attend():
+        arrays = {name: backend.put(array) for name, array in indices.items()}
+        tk.decode_attention(*map(backend.put, (q, k, v)), **arrays, out=out)
+
+    if backend.device == "cpu":
+        with pytest.raises(ValueError, match=f"decode_attention: {name}"):
+            attend()
+        assert (fetch(backend, out) == 7).all()
+    else:
+        attend()
+        expected.value[1] = np.nan
+        expected.check(fetch(backend, out))

@@ -1,0 +1,159 @@
+"""Decode attention over a paged KV cache, and the merge of partial results."""
+
+import functools
+from typing import Any
+
+from .._dtypes import dtype_name
+from .._frameworks import run
+from .._library import exported
+from .._operator import Array, Layout, Operator, Unwanted, like_first, several_outs, split_scale
+
+
+def _output(out_dtype: str | None) -> Layout:
+    return None, out_dtype
+
+
+def _lse(q: Array) -> Layout:
+    return tuple(q.shape[:-1]), "float32"
+
+
+def _merged_lse(o_a: Array) -> Layout:
+    return _lse(o_a)
+
+
+def _scratch(
+    q: Array, k_cache: Array, page_table: Array, layout: str, batch_invariant: bool
+) -> Layout:
+    if k_cache is None:
+        return (0,), "uint8"
+    table = (1,) if page_table is None else page_table.shape
+    return _scratch_for(q.shape, k_cache.shape, table, layout == "HND", bool(batch_invariant))
+
+
+@functools.lru_cache(maxsize=1024)
+def _scratch_for(q: tuple, cache: tuple, table: tuple, is_hnd: bool, is_invariant: bool) -> Layout:
+    if len(q) not in (3, 4) or len(cache) != 4 or not table:
+        return (0,), "uint8"
+    heads, page_size = cache[1:3] if is_hnd else cache[2:0:-1]
+    drafts, longest = q[1] if len(q) == 4 else 1, min(table[-1] * page_size, 2**62)
+    sizes = (q[0], drafts, q[-2], heads, q[-1], longest)
+    return (exported("decode_attention_scratch_bytes")(*sizes, is_invariant),), "uint8"
+
+
+_DECODE_ATTENTION = Operator(
+    "decode_attention",
+    inputs=[
+        *("q", "k_cache", "v_cache", "page_table?", "seq_lens", "k_scale?", "v_scale?"),
+        *("sinks?", "seq_starts?", "q_lens?", "draft_mask?"),
+    ],
+    outputs={"out": _output, "lse?": _lse},
+    attributes={
+        "layout": str,
+        "k_scale_value?": float,
+        "v_scale_value?": float,
+        "scale?": float,
+        "window?": int,
+        "softcap?": float,
+        "out_dtype?": str,
+        "out_scale": float,
+        "batch_invariant": bool,
+    },
+    scratch=_scratch,
+)
+
+_MERGE_ATTENTION = Operator(
+    "merge_attention",
+    inputs=["o_a", "lse_a", "o_b", "lse_b"],
+    outputs={"out": like_first, "lse": _merged_lse},
+    attributes={},
+    row_axes={"o_a": 1, "lse_a": 0, "o_b": 1, "lse_b": 0, "out": 1, "lse": 0},
+)
+
+
+def decode_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    page_table: Array | None,
+    seq_lens: Array,
+    *,
+    scale: float | None = None,
+    layout: str = "NHD",
+    k_scale: Array | float = 1.0,
+    v_scale: Array | float = 1.0,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    seq_starts: Array | None = None,
+    q_lens: Array | None = None,
+    draft_mask: Array | None = None,
+    out_dtype: Any = None,
+    out_scale: float = 1.0,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Array | tuple[Array | None, Array | None] | None = None,
+) -> Array | tuple[Array, Array]:
+    """Attention of each sequence's newest tokens over its keys and values in a paged cache.
+
+    There is no plan step: work is shared out on the device from `seq_lens`, so a captured graph
+    stays right as the lengths change. A page id outside the cache, or a length that is negative,
+    beyond the table, or above 0 and below its count of drafts, is a ValueError on the CPU. On CUDA
+    that sequence's output is NaN, and nothing outside the arrays is touched.
+
+    Args:
+        q: `[B, Hq, D]`, or `[B, T, Hq, D]` for T draft tokens, which are the sequence's last T and
+            already in the cache. Hq is a multiple of Hkv, and D a multiple of 8, up to 512.
+        k_cache: `[pages, page_size, Hkv, D]`, with any strides on the first three axes. Of q's
+            dtype, float8_e4m3fn (or uint8 with its bits) or int8.
+        v_cache: Like `k_cache`.
+        page_table: int32 or int64 `[B, max_pages]`. None means that page b is sequence b.
+        seq_lens: int32 or int64 `[B]`. Length 0 gives zeros and an lse of -inf. Slots past the
+            length may hold anything.
+        scale: Of the logits; `1 / sqrt(D)` by default.
+        layout: "NHD", or "HND" for caches of `[pages, Hkv, page_size, D]`.
+        k_scale: Real key = stored key * scale. A number, or 1 or Hkv float32 elements.
+        v_scale: The same for values.
+        window: A token sees the last `window` positions, itself included.
+        softcap: Scaled logits become `softcap * tanh(logit / softcap)`.
+        sinks: `[Hq]`: one more logit per head in the softmax's denominator, with no value.
+        seq_starts: `[B]`: the positions before it are left padding, and unseen.
+        q_lens: `[B]`: how many of the T rows are tokens. The others give zeros and an lse of -inf.
+        draft_mask: bool `[B, T, T]` or `[T, T]`: draft i sees draft j. Causal by default. For
+            `window`, a draft's position is the count of earlier tokens and drafts it sees, less one.
+        out_dtype: q's by default. float8_e4m3fn saturates.
+        out_scale: The output is divided by it.
+        batch_invariant: A sequence's bits do not depend on the batch or the page table's width.
+        return_lse: Return `(o, lse)`, with the float32 natural log of the softmax's denominator.
+        out: Where to write the result; with `return_lse`, a pair.
+    """
+    outs = several_outs(_DECODE_ATTENTION, out, (True, True)) if return_lse else (out, Unwanted)
+    k_scales, k_value = split_scale(k_scale)
+    v_scales, v_value = split_scale(v_scale)
+    inputs = (q, k_cache, v_cache, page_table, seq_lens, k_scales, v_scales)
+    inputs += (sinks, seq_starts, q_lens, draft_mask)
+    options = (layout, k_value, v_value, scale, window, softcap)
+    options += (dtype_name(out_dtype), out_scale, batch_invariant)
+    o, lse = run(_DECODE_ATTENTION, inputs, outs, options)
+    return (o, lse) if return_lse else o
+
+
+def merge_attention(
+    o_a: Array,
+    lse_a: Array,
+    o_b: Array,
+    lse_b: Array,
+    *,
+    out: tuple[Array | None, Array | None] | None = None,
+) -> tuple[Array, Array]:
+    """`(o, lse)` over two disjoint sets of keys, from the result over each.
+
+    Args:
+        o_a: `[..., D]`, of float16, bfloat16 or float32.
+        lse_a: float32 `[...]`. Where it is -inf the part is empty, and `o_a` may hold anything.
+        o_b: Like `o_a`.
+        lse_b: Like `lse_a`.
+        out: A pair of buffers, which may be either part.
+    """
+    outs = several_outs(_MERGE_ATTENTION, out, (True, True))
+    o, lse = run(_MERGE_ATTENTION, (o_a, lse_a, o_b, lse_b), outs, ())
+    return o, lse
