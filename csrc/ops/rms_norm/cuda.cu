@@ -29,9 +29,12 @@ std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device
   // A load should cover a whole cache line, and a group must lie in one vector of each thread.
   const int least_threads = std::max(8, p.group_size / elements);
   while (vectors > 1 && row_vectors < vectors * least_threads) vectors /= 2;
+  vectors = TUNE("vectors", vectors);
   int cluster_log2 = 0;
-  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * 512 << cluster_log2)) ++cluster_log2;
-  return plan_team(row_vectors, vectors, cluster_log2, 128, device);
+  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * TUNE("threads", 512) << cluster_log2)) ++cluster_log2;
+  RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, TUNE("block", 128), device);
+  plan.prefetching_blocks *= TUNE("prefetch", 1);
+  return plan;
 }
 
 template <class Access, int kVectors>

@@ -1,0 +1,170 @@
+"""The cases of decode attention: head size 128, and shuffled pages of 16 tokens."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import tvm_kernels as tk
+
+from .case import MB, OURS, Case, Contender, Inputs, Target, direct, random
+
+HEAD_SIZE, PAGE_SIZE, DRAFTS = 128, 16, 4
+
+#: (lengths, query heads, KV heads)
+SHAPES = {
+    **{
+        f"{batch}, {q_heads}, {kv_heads}, {length}": ([length] * batch, q_heads, kv_heads)
+        for batch, q_heads, kv_heads, length in (
+            *((1, 32, 8, 1024), (1, 32, 8, 32768), (16, 32, 8, 4096)),
+            *((64, 32, 8, 4096), (256, 32, 8, 1024), (64, 64, 4, 4096)),
+        )
+    },
+    "uneven": ([512] * 63 + [65536], 32, 8),
+}
+
+
+def paged_inputs(
+    device: str, lengths: Sequence[int], q_heads: int, kv_heads: int, dtype: Any, drafts: int = 0
+) -> Inputs:
+    """Caches in the HND layout."""
+    counts = torch.tensor([-(-length // PAGE_SIZE) for length in lengths])
+    pages = torch.randperm(int(counts.sum()), dtype=torch.int32)
+    table = torch.zeros(len(lengths), int(counts.max()), dtype=torch.int32)
+    table[torch.arange(table.shape[1]) < counts[:, None]] = pages
+    shape = (len(pages), kv_heads, PAGE_SIZE, HEAD_SIZE)
+    activation = torch.float32 if dtype == torch.float32 else torch.bfloat16
+    return Inputs(
+        q=random(device, len(lengths), *[drafts][:drafts], q_heads, HEAD_SIZE, dtype=activation),
+        k=random(device, *shape).to(dtype),
+        v=random(device, *shape).to(dtype),
+        table=table.to(device),
+        seq_lens=torch.tensor(lengths, dtype=torch.int32, device=device),
+        lengths=lengths,
+        pages=pages.to(device),
+    )
+
+
+def cache_bytes(lengths: Sequence[int], kv_heads: int, dtype: Any) -> int:
+    return 2 * sum(lengths) * kv_heads * HEAD_SIZE * dtype.itemsize
+
+
+def _unpaged(a: Inputs, dtype: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Contiguous (q, k, v), each `[B, H, tokens, D]`, for every run of equal lengths."""
+    first = 0
+    for length, run in itertools.groupby(a.lengths):
+        batch = slice(first, first := first + len(list(run)))
+        pages = a.table[batch, : -(-length // PAGE_SIZE)].long()
+        k, v = (c.to(dtype)[pages].transpose(1, 2).flatten(2, 3)[:, :, :length] for c in (a.k, a.v))
+        q = a.q[batch].to(dtype)
+        yield q.transpose(1, 2) if q.ndim == 4 else q[:, :, None], k, v
+
+
+def expected(a: Inputs) -> Any:
+    parts = []
+    for q, k, v in _unpaged(a, torch.float32):
+        drafts, length = q.shape[2], k.shape[2]
+        logits = q.reshape(*k.shape[:2], -1, HEAD_SIZE) @ k.mT / HEAD_SIZE**0.5
+        hidden = torch.ones(drafts, length, dtype=torch.bool, device=q.device)
+        logits.view(-1, drafts, length).masked_fill_(hidden.triu(length - drafts + 1), -torch.inf)
+        parts.append((logits.softmax(-1) @ v).view(q.shape).transpose(1, 2))
+    return torch.cat(parts).view(a.q.shape)
+
+
+def ours(a: Inputs, **options: Any) -> Any:
+    return tk.decode_attention(a.q, a.k, a.v, a.table, a.seq_lens, layout="HND", **options)
+
+
+def sdpa(a: Inputs) -> Any:
+    """PyTorch's attention on contiguous keys and values: cuDNN's on a GPU."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    runs = list(_unpaged(a, a.q.dtype))
+
+    def attend() -> Any:
+        parts = [functional.scaled_dot_product_attention(*run, enable_gqa=True) for run in runs]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts))[:, :, 0]
+
+    return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(attend) if a.q.is_cuda else attend
+
+
+@functools.cache
+def _workspace(owner: str) -> Any:
+    return torch.zeros(256 * MB, dtype=torch.uint8, device="cuda")
+
+
+def flashinfer_batch_decode(a: Inputs) -> Any:
+    import flashinfer
+
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        _workspace("batch decode"), "HND", use_tensor_cores=True
+    )
+    starts = functional.pad(((a.seq_lens + PAGE_SIZE - 1) // PAGE_SIZE).cumsum(0), (1, 0)).int()
+    sizes = (a.q.shape[1], a.k.shape[1], HEAD_SIZE, PAGE_SIZE)
+    # By itself it does not split a long sequence among short ones.
+    split = {"fixed_split_size": 64} if len(set(a.lengths)) > 1 else {}
+    dtypes = {"q_data_type": a.q.dtype, "kv_data_type": a.k.dtype}
+    wrapper.plan(starts, a.pages, (a.seq_lens - 1) % PAGE_SIZE + 1, *sizes, **dtypes, **split)
+    return lambda: wrapper.run(a.q, (a.k, a.v))
+
+
+def flashinfer_xqa(a: Inputs) -> Any:
+    from flashinfer.decode import xqa_batch_decode_with_kv_cache
+
+    arguments = (a.q, (a.k, a.v), _workspace("xqa"), a.table, a.seq_lens, max(a.lengths))
+    return lambda: xqa_batch_decode_with_kv_cache(*arguments, HEAD_SIZE**-0.5, kv_layout="HND")
+
+
+PAGED_PEERS: dict[str, Contender] = {
+    "flashinfer decode": flashinfer_batch_decode,
+    "flashinfer xqa": flashinfer_xqa,
+}
+
+
+def _plain_beside_drafts(a: Inputs) -> Any:
+    last = Inputs(**{**vars(a), "q": a.q[:, -1]})
+    return lambda: ours(last)
+
+
+def _cases(name: str, dtype: Any) -> Iterator[Case]:
+    lengths, q_heads, kv_heads = SHAPES[name]
+    size, is_float8 = cache_bytes(lengths, kv_heads, dtype), dtype.itemsize == 1
+    stored = "float8" if is_float8 else "bfloat16"
+    make = functools.partial(paged_inputs, "cuda", lengths, q_heads, kv_heads, dtype)
+    case = functools.partial(Case, device="cuda", expected=expected, bytes=size, ceiling="read")
+    is_large = size >= 256 * MB
+    yield case(
+        f"decode {stored}",
+        name,
+        make=make,
+        contenders={OURS: direct(ours), **PAGED_PEERS},
+        others={} if is_float8 else {"cudnn, not paged": sdpa},
+        targets=(Target("peers", 1), *[Target("ceiling", 0.9 if is_float8 else 0.93)] * is_large),
+    )
+    if not is_large:
+        return
+    near_plain = (Target("plain", 1 / 1.15),)
+    yield case(
+        "decode, 4 drafts",
+        f"{stored}, {name}",
+        make=functools.partial(make, DRAFTS),
+        contenders={OURS: direct(ours)},
+        others={"plain": _plain_beside_drafts},
+        targets=near_plain,
+    )
+    yield case(
+        "decode, batch invariant",
+        f"{stored}, {name}",
+        make=make,
+        contenders={OURS: direct(functools.partial(ours, batch_invariant=True))},
+        others={"plain": direct(ours)},
+        targets=near_plain,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for dtype, name in itertools.product((torch.bfloat16, torch.float8_e4m3fn), SHAPES):
+        yield from _cases(name, dtype)

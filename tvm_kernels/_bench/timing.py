@@ -1,0 +1,70 @@
+"""The three clocks. Each takes one call per set of inputs, and gives microseconds per call."""
+
+import collections
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+
+from .case import MB, Call
+
+REPEATS = 9
+
+#: Calls rotate through this many bytes, which no L2 cache holds.
+ROTATED_BYTES = 256 * MB
+
+#: Small calls stop at this many sets, and L2 is emptied before each replay instead.
+MOST_SETS = 400
+
+
+def sets_needed(bytes_per_call: int) -> int:
+    return min(max(-(-ROTATED_BYTES // bytes_per_call), 2), MOST_SETS)
+
+
+def on_gpu(calls: Sequence[Call]) -> float:
+    """The median replay of a CUDA graph of many calls."""
+    count = len(calls) * -(-16 // len(calls))
+    # Results stay alive for a round, so that they rotate as the inputs do.
+    results: collections.deque = collections.deque(maxlen=len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for i in range(count):
+            results.append(calls[i % len(calls)]())
+    filler = torch.ones(ROTATED_BYTES // 4, device="cuda")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    times = []
+    for _ in range(1 + REPEATS):
+        filler.sum()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times[1:]) * 1e3 / count
+
+
+def _batch(calls: Sequence[Call], count: int) -> float:
+    ordered = [calls[i % len(calls)] for i in range(count)]
+    start = time.perf_counter()
+    for call in ordered:
+        call()
+    return (time.perf_counter() - start) * 1e6 / count
+
+
+def on_cpu(calls: Sequence[Call]) -> float:
+    """The median of batches of about 20 ms."""
+    count = len(calls)
+    while (seconds := _batch(calls, count) * count / 1e6) < 0.01:
+        count *= 2
+    count = max(round(count * 0.02 / seconds), len(calls))
+    return statistics.median(_batch(calls, count) for _ in range(REPEATS))
+
+
+def on_host(calls: Sequence[Call]) -> float:
+    """Wall time with no wait, in batches that are too short to fill the launch queue."""
+    times = []
+    for _ in range(5 * REPEATS):
+        torch.cuda.synchronize()
+        times.append(_batch(calls, 200))
+    return statistics.median(times)
