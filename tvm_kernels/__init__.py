@@ -5,8 +5,11 @@ import sys as _sys
 from ._explain import explain
 from ._library import get_num_threads, include_dir, library_path, set_num_threads
 from ._ops.attention import decode_attention, merge_attention
+from ._ops.gated_activation import gated_activation
+from ._ops.layer_norm import gate_add_norm_modulate, layer_norm, norm_modulate
 from ._ops.residual_gate_add import residual_gate_add
 from ._ops.rms_norm import RmsNormResult, add_rms_norm, fused_rms_norm, rms_norm
+from ._ops.rope import append_kv, rope, rope_append_kv
 from ._ops.timestep_embedding import timestep_embedding
 
 __version__ = "0.1.0"
@@ -14,15 +17,22 @@ __version__ = "0.1.0"
 __all__ = [
     "RmsNormResult",
     "add_rms_norm",
+    "append_kv",
     "decode_attention",
     "explain",
     "fused_rms_norm",
+    "gate_add_norm_modulate",
+    "gated_activation",
     "get_num_threads",
     "include_dir",
+    "layer_norm",
     "library_path",
     "merge_attention",
+    "norm_modulate",
     "residual_gate_add",
     "rms_norm",
+    "rope",
+    "rope_append_kv",
     "set_num_threads",
     "timestep_embedding",
 ]

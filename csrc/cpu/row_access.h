@@ -23,6 +23,7 @@ struct Strided {
     with_activation(row.dtype, [&](auto format) { store_as(format, row, column, values); });
   }
   TK_INLINE Floats load_parameter(const Row& row, int64_t column) const { return load(row, column); }
+  TK_INLINE Floats within_row(Floats values) const { return lane_numbers() < count ? values : Floats{}; }
   TK_INLINE static Floats round(Floats values, DType dtype) {
     return with_activation(dtype, [&](auto format) { return format.round(values); });
   }
@@ -66,6 +67,7 @@ struct Packed {
   TK_INLINE static void store(const Row& row, int64_t column, Floats values) {
     store_as(Format{}, row, column, values);
   }
+  TK_INLINE static Floats within_row(Floats values) { return values; }
   TK_INLINE static Floats round(Floats values, DType) { return Format::round(values); }
 
   template <class Other>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <tvm_kernels/device/cast.cuh>
+#include <tvm_kernels/device/math.cuh>
 #include <tvm_kernels/device/reduce.cuh>
 
 #include <cfloat>
@@ -14,7 +15,17 @@ using namespace device;
 
 /// The scale that maps `magnitude` to the dtype's largest value. NaN stays NaN.
 TK_DEVICE float scale_for(float magnitude, DType quant) {
-  return Max{}(magnitude / largest_quantized(quant), FLT_MIN);
+  constexpr auto kInverse = [](DType dtype) { return 1 / largest_quantized(dtype); };
+  const float inverse = quant == DType::kInt8         ? kInverse(DType::kInt8)
+                        : quant == DType::kFloat8E4M3 ? kInverse(DType::kFloat8E4M3)
+                                                      : kInverse(DType::kFloat8E5M2);
+  return Max{}(magnitude * inverse, FLT_MIN);
+}
+
+/// Within one unit in the last place, for any scale: a true division would cost a branch and a call.
+TK_DEVICE float reciprocal_of(float scale) {
+  const float unit = fabsf(scale) > 1 ? 0.25f : 0x1p24f;  // Keeps both ends normal.
+  return fast_reciprocal(scale * unit) * unit;
 }
 
 /// The bits of `values` in the 8-bit dtype, saturated symmetrically.

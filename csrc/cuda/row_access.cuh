@@ -1,7 +1,6 @@
 // Three ways to move a vector of a row's elements between memory and float registers. Kernels are
 // written once over the interface that they share: `load`, `store`, `store_bytes` and `round`.
-// The two aligned ones can also split a load into `fetch` and `widen`, so that many are in flight
-// before the first is used.
+// A load can be split into `fetch` and `widen`, so that many are in flight before the first is used.
 #pragma once
 
 #include <tvm_kernels/device/cast.cuh>
@@ -11,6 +10,8 @@
 
 #ifndef TK_LOAD
 #define TK_LOAD kDefault
+#endif
+#ifndef TK_STORE
 #define TK_STORE kDefault
 #endif
 
@@ -138,6 +139,8 @@ struct Strided {
     return row.dtype == DType::kFloat16 ? cast<float>(bit_cast<Array<float16, kSize>>(bits))
                                         : cast<float>(bit_cast<Array<bfloat16, kSize>>(bits));
   }
+  TK_DEVICE Floats fetch(const Row& row, int64_t column) const { return load(row, column); }
+  TK_DEVICE static Floats widen(const Floats& values, DType) { return values; }
   TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
     if (row.dtype == DType::kFloat32) return scatter(row, column, values);
     using Bits = Array<uint16, kSize>;
@@ -152,6 +155,12 @@ struct Strided {
     if (dtype == DType::kFloat32) return values;
     return dtype == DType::kFloat16 ? cast<float>(cast<float16>(values))
                                     : cast<float>(cast<bfloat16>(values));
+  }
+  /// `values` with zeros past the width.
+  TK_DEVICE Floats within_row(Floats values, int64_t column) const {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] = column + i < width ? values[i] : 0;
+    return values;
   }
 
  private:
@@ -192,6 +201,16 @@ struct Strided {
   }
 };
 
+/// An access to the columns below `width`. For the aligned ones, that is the caller's care.
+template <class Access>
+TK_DEVICE Access limited(int64_t width) {
+  if constexpr (kSame<Access, Strided>) {
+    return {width};
+  } else {
+    return {};
+  }
+}
+
 /// One element of an activation dtype.
 TK_DEVICE float load_float(const char* address, DType dtype) {
   if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
@@ -200,10 +219,22 @@ TK_DEVICE float load_float(const char* address, DType dtype) {
                                   : cast<float>(bit_cast<bfloat16>(bits));
 }
 
+/// As `load`, for a row that may have one value for all columns.
+template <class Access, class Floats = typename Access::Floats>
+TK_DEVICE Floats load_broadcast(Access access, const Row& row, int64_t column) {
+  return row.step == 0 ? filled<Floats>(load_float(row.data, row.dtype)) : access.load(row, column);
+}
+
 /// Whether activations of these rows can move as aligned vectors of `elements`.
 template <class... Arrays>
 bool hold_vectors(int elements, const Arrays&... arrays) {
   return (arrays.holds_vectors(float_size(arrays.dtype), elements) && ...);
+}
+
+/// The same for `load_broadcast`.
+template <class... Arrays>
+bool hold_vectors_or_scalars(int elements, const Arrays&... arrays) {
+  return ((arrays.step == 0 || hold_vectors(elements, arrays)) && ...);
 }
 
 /// `f(Access{})` for Packed of `dtype` if `packed`, else for Mixed.
@@ -211,6 +242,15 @@ template <class F>
 void with_aligned_access(bool packed, DType dtype, F f) {
   if (!packed) return f(Mixed{});
   dtype == DType::kFloat16 ? f(Packed<float16>{}) : f(Packed<bfloat16>{});
+}
+
+/// `f(access)` for the fastest access that `is_aligned(elements)` allows. `dtype` is the widest of
+/// the activations.
+template <class IsAligned, class F>
+void with_best_access(DType dtype, int64_t width, IsAligned is_aligned, F f) {
+  const bool packed = dtype != DType::kFloat32 && is_aligned(Packed<float16>::kSize);
+  if (packed || is_aligned(Mixed::kSize)) return with_aligned_access(packed, dtype, f);
+  f(Strided{width});
 }
 
 }  // namespace tvm_kernels::cuda

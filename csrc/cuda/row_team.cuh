@@ -35,6 +35,10 @@ TK_DEVICE float sum_of_squares(const Array<float, N>& values) {
   return fold(leaves, Sum{});
 }
 
+TK_DEVICE float inverse_rms(float sum_of_squares, float inverse_width, float eps) {
+  return rsqrtf(fmaf(sum_of_squares, inverse_width, eps));
+}
+
 template <int N>
 TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
   return fold(map(values, [](float value) { return fabsf(value); }), Max{});
@@ -48,13 +52,14 @@ struct RowPlan {
   int rows_per_block;
   int cluster_log2;
   int prefetching_blocks;
+  int rows_ahead;  ///< How far ahead of its own row a team fetches one into L2, or 0.
 
   TK_INLINE int cluster() const { return 1 << cluster_log2; }
   TK_INLINE int warps_per_row() const { return threads / kWarpSize << cluster_log2; }
 
-  LaunchShape shape(const RowSpace& rows) const {
-    const int shared_floats = threads > kWarpSize ? warps_per_row() * (vectors + 1) : 0;
-    return {ceil_div<int64_t>(rows.count, rows_per_block) << cluster_log2, threads, rows_per_block,
+  LaunchShape shape(int64_t rows) const {
+    const int shared_floats = threads > kWarpSize ? warps_per_row() * vectors * 2 : 0;
+    return {ceil_div<int64_t>(rows, rows_per_block) << cluster_log2, threads, rows_per_block,
             cluster(), shared_floats * int(sizeof(float))};
   }
 };
@@ -69,21 +74,24 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int
           device.prefetching_blocks(threads * rows_per_block)};
 }
 
+enum class SecondRound { kNone, kSum, kMax };
+
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
-/// It can take one sum, and after that one maximum.
+/// It can take one sum, and then the second round that it was made for.
 template <int kSize, int kVectors>
 class ResidentTeam {
  public:
-  TK_DEVICE ResidentTeam(const RowPlan& plan, const RowSpace& rows, bool will_take_max)
+  TK_DEVICE ResidentTeam(const RowPlan& plan, int64_t rows, int width, SecondRound second, int block = blockIdx.x)
       : plan_(plan),
-        rank_(blockIdx.x & (plan.cluster() - 1)),
-        row_(int64_t(blockIdx.x >> plan.cluster_log2) * blockDim.y + threadIdx.y),
-        width_(row_ < rows.count ? rows.width : 0) {
+        rank_(block & (plan.cluster() - 1)),
+        row_(int64_t(block >> plan.cluster_log2) * blockDim.y + threadIdx.y),
+        width_(row_ < rows ? width : 0) {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_log2 == 0) return;
     if (threadIdx.x == 0) {
-      mailbox(0).open(plan.warps_per_row() * kVectors * sizeof(float));
-      if (will_take_max) mailbox(1).open(plan.warps_per_row() * sizeof(float));
+      const int bytes = plan.warps_per_row() * sizeof(float);
+      mailbox(0).open(bytes * kVectors);
+      if (second != SecondRound::kNone) mailbox(1).open(second == SecondRound::kSum ? bytes * kVectors : bytes);
     }
     __syncwarp();
     cluster_arrive();
@@ -108,12 +116,12 @@ class ResidentTeam {
   }
 
   /// The row's sum, from one partial sum per vector.
-  TK_DEVICE float sum(const Array<float, kVectors>& partial) const {
+  TK_DEVICE float sum(const Array<float, kVectors>& partial, int round = 0) const {
     if (blockDim.x <= kWarpSize) return fold(warp_sum(partial, blockDim.x), Sum{});
 #if __CUDA_ARCH__ >= 900
-    if (plan_.cluster_log2 > 0) cluster_wait();
+    if (plan_.cluster_log2 > 0 && round == 0) cluster_wait();
 #endif
-    const float* parts = exchange(0, 0, warp_sum(partial));
+    const float* parts = exchange(round, warp_sum(partial));
     constexpr int kPartsPerSegment = kSegment / (kWarpSize * kSize);
     const int count = plan_.warps_per_row() * kVectors;
     float slot = 0;
@@ -128,7 +136,7 @@ class ResidentTeam {
   TK_DEVICE float max(float partial) const {
     if (blockDim.x <= kWarpSize) return warp_max(partial, blockDim.x);
     const int count = plan_.warps_per_row();
-    const float* parts = exchange(1, count * kVectors, Array<float, 1>{{warp_max(partial)}});
+    const float* parts = exchange(1, Array<float, 1>{{warp_max(partial)}});
     float largest = 0;
 #pragma unroll 1
     for (int i = lane_index(); i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
@@ -145,9 +153,9 @@ class ResidentTeam {
 
   // Gives every block of the team all warps' values, in the order of their columns.
   template <int N>
-  TK_DEVICE const float* exchange(int round, int offset, const Array<float, N>& values) const {
+  TK_DEVICE const float* exchange(int round, const Array<float, N>& values) const {
     extern __shared__ float shared_floats[];
-    float* parts = shared_floats + offset;
+    float* parts = shared_floats + round * plan_.warps_per_row() * kVectors;
     const int warps = blockDim.x / kWarpSize;
     float* mine = parts + rank_ * N * warps + threadIdx.x / kWarpSize;
 #if __CUDA_ARCH__ >= 900
@@ -180,19 +188,17 @@ class WalkingTeam {
  public:
   static constexpr int kSize = 8;
 
-  static LaunchShape shape(const RowSpace& rows) {
+  static LaunchShape shape(int64_t rows, int64_t width) {
     // Half a block of the largest size leaves each thread the registers for strided access.
-    const int64_t vectors = std::clamp<int64_t>(ceil_div<int64_t>(rows.width, kSize), 1, kMaxThreads);
+    const int64_t vectors = std::clamp<int64_t>(ceil_div<int64_t>(width, kSize), 1, kMaxThreads);
     const int threads = std::bit_ceil<unsigned>(vectors);
     const int rows_per_block = threads <= kWarpSize ? 128 / threads : 1;
-    return {ceil_div<int64_t>(rows.count, rows_per_block), threads, rows_per_block};
+    return {ceil_div<int64_t>(rows, rows_per_block), threads, rows_per_block};
   }
   static constexpr int kMaxThreads = kMaxBlockThreads / 2;
 
-  TK_DEVICE explicit WalkingTeam(const RowSpace& rows)
-      : row_(int64_t(blockIdx.x) * blockDim.y + threadIdx.y),
-        width_(rows.width),
-        is_live_(row_ < rows.count) {}
+  TK_DEVICE WalkingTeam(int64_t rows, int64_t width, int block = blockIdx.x)
+      : row_(int64_t(block) * blockDim.y + threadIdx.y), width_(width), is_live_(row_ < rows) {}
 
   TK_DEVICE int64_t row() const { return row_; }
   TK_DEVICE bool leads() const { return is_live_ && threadIdx.x == 0; }
@@ -208,12 +214,13 @@ class WalkingTeam {
     }
   }
 
-  /// The row's sum of `partial(column)`. A kernel can take one.
+  /// The row's sum of `partial(column)`.
   template <class F>
   TK_DEVICE float sum(F partial) const {
     __shared__ float slots[kWarpSize];
     const bool is_block = blockDim.x > kWarpSize;
     if (is_block) {
+      __syncthreads();  // An earlier sum may still be read.
       if (threadIdx.x < kWarpSize) slots[threadIdx.x] = 0;
       __syncthreads();
     }

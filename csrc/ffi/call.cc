@@ -103,9 +103,9 @@ std::optional<DType> Call::dtype(const char* name, DTypeSet accepted) {
   type_error(name, " is ", describe(value), ", expected ", accepted.text());
 }
 
-int Call::choice(const char* name, std::initializer_list<std::string_view> options) {
+int Call::choice(const char* name, std::initializer_list<std::string_view> options, int fallback) {
   const AnyView value = next();
-  if (is_none(value)) return 0;
+  if (is_none(value)) return fallback;
   const auto text = as_text(value);
   if (const auto* found = std::ranges::find(options, text.value_or("")); found != options.end()) {
     return found - options.begin();

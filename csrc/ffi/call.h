@@ -29,13 +29,16 @@ class Call {
   std::optional<int64_t> integer(const char* name);
   std::optional<bool> flag(const char* name);
   std::optional<DType> dtype(const char* name, DTypeSet accepted);
-  int choice(const char* name, std::initializer_list<std::string_view> options);  ///< None is 0.
+  int choice(const char* name, std::initializer_list<std::string_view> options, int fallback = 0);
 
   /// A stand-in for an array that this form of the operator does not take.
   const Tensor& absent(const char* name);
 
   /// An output may be the very same view as an input, unless this was called for that input.
   void forbid_in_place(const Tensor& input) { not_in_place_ |= 1 << (&input - arrays_); }
+
+  /// Whether the arrays' values can be checked: they are on the CPU, and the call will run.
+  bool can_read_data() const { return device_.device_type == kDLCPU && !explanation_; }
 
   /// Checks the argument count, the devices and the overlaps. Call it after the operator's own
   /// checks, and before `run`.
@@ -56,7 +59,7 @@ class Call {
   }
 
  private:
-  static constexpr int kMaxArrays = 16;
+  static constexpr int kMaxArrays = 20;
 
   tvm::ffi::AnyView next() { return position_ < count_ ? args_[position_++] : nullptr; }
   const Tensor& array(const char* name, bool is_output, bool required);

@@ -12,6 +12,7 @@ void RowLayout::bind(Rows& rows, const Tensor& tensor, int row_rank) {
 void RowLayout::merge_axes() {
   const int rank = leading_.size();
   Axis* end = axes_;
+  axis_count_ = 0;
   for (int from_end = 1; from_end <= rank; ++from_end) {
     if (leading_[rank - from_end] == 1) continue;
     end->extent = leading_[rank - from_end];

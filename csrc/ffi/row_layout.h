@@ -11,12 +11,15 @@ class RowLayout {
   RowLayout(RowSpace& space, Extents leading, int64_t width)
       : space_(space), leading_(leading), width_(width) {}
 
+  /// For an operator that treats every element of `like` alike: rows may be joined end to end.
+  RowLayout(RowSpace& space, const Tensor& like)
+      : RowLayout(space, like.rank() ? like.leading_shape() : Extents(), like.rank() ? like.size(-1) : 1) {
+    allow_longer_rows_ = true;
+  }
+
   /// Binds an array whose last `row_rank` axes lie within a row, and whose others broadcast to the
   /// leading shape. Rows are visited in the memory order of the first array bound.
   void bind(Rows& rows, const Tensor& tensor, int row_rank = 1);
-
-  /// Lets rows be joined end to end, for operators that treat every element alike.
-  void allow_longer_rows() { allow_longer_rows_ = true; }
 
   /// Fills in the parameters and calls `run`: once, unless more than kRowAxes axes remain.
   template <class Run>

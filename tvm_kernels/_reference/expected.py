@@ -1,7 +1,7 @@
 """What a result should be, and the one statement of how far from it a result may lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
@@ -12,10 +12,6 @@ from .._dtypes import numpy_dtype
 #: The relative error of a short chain of float32 operations: 16 roundings.
 FLOAT32_ERROR = 2.0**-20
 
-#: A float32 error can tip an intermediate rounding to the other side. That happens to about one
-#: element in a thousand, so this share of elements is ample, and a wrong rounding rule exceeds it.
-_TIPPED_SHARE = 0.01
-
 LARGEST_QUANTIZED = {"int8": 127.0, "float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
 
@@ -23,7 +19,7 @@ def wide(array: Any) -> np.ndarray:
     return np.asarray(array).astype(np.float64)
 
 
-def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+def rounded(values: Any, dtype: str) -> np.ndarray:
     """A float32 result, rounded to `dtype`."""
     return wide(np.asarray(values).astype(np.float32).astype(numpy_dtype(dtype)))
 
@@ -42,22 +38,70 @@ def step(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Bounded:
+    """An exact value, and how far from it float32 arithmetic may be. Operands are exact arrays, or
+    Bounded too."""
+
+    value: np.ndarray
+    error: Any = 0.0
+
+    @classmethod
+    def computed(cls, value: np.ndarray, error: Any = 0.0) -> "Bounded":
+        """The result of a short chain of operations, on inputs that explain `error`."""
+        return cls(value, error + FLOAT32_ERROR * np.abs(value))
+
+    def _after_operation(self) -> "Bounded":
+        # No rounding happens where exact operands give a float32.
+        is_exact = (self.error == 0) & (rounded(self.value, "float32") == self.value)
+        rounding = np.maximum(2.0**-23 * np.abs(self.value), 2.0**-149)
+        return Bounded(self.value, np.where(is_exact, 0, self.error + rounding))
+
+    def __add__(self, other: Any) -> "Bounded":
+        other = _bounded(other)
+        return Bounded(self.value + other.value, self.error + other.error)._after_operation()
+
+    def __mul__(self, other: Any) -> "Bounded":
+        other = _bounded(other)
+        error = self.error * (np.abs(other.value) + other.error) + other.error * np.abs(self.value)
+        return Bounded(self.value * other.value, np.nan_to_num(error))._after_operation()
+
+    def __truediv__(self, scale: Any) -> "Bounded":
+        return Bounded.computed(self.value / scale, self.error / np.abs(scale))
+
+    def __getitem__(self, index: Any) -> "Bounded":
+        return Bounded(self.value[index], np.broadcast_to(self.error, self.value.shape)[index])
+
+    def reshape(self, shape: Sequence[int]) -> "Bounded":
+        error = np.broadcast_to(self.error, self.value.shape)
+        return Bounded(self.value.reshape(shape), error.reshape(shape))
+
+    def round(self, dtype: str) -> "Bounded":
+        """An intermediate rounding. The error vanishes, but for values that it could tip."""
+        value, low, high = (rounded(self.value + s * self.error, dtype) for s in (0, -1, 1))
+        return Bounded(value, np.nan_to_num(np.maximum(high - value, value - low)))
+
+    def stored(self, dtype: str) -> "Expected":
+        return Expected(self.value, dtype, self.error)
+
+
+def _bounded(operand: Any) -> Bounded:
+    return operand if isinstance(operand, Bounded) else Bounded(wide(operand))
+
+
+@dataclass(frozen=True)
 class Expected:
     """A result lies within half a step of `value`, plus what float32 arithmetic explains."""
 
     #: Before the last rounding and saturation.
     value: np.ndarray
     dtype: str
-    #: The error that may come before the last rounding. By default, float32's on `value`.
-    slack: Any = None
-    #: What a tipped intermediate rounding can add, in a few elements.
-    tipped: Any = 0.0
-    #: The position of the result that holds this one's scales, by which `value` is yet to be divided.
+    #: The error that may come before the last rounding.
+    slack: Any = 0.0
+    #: The position of the result that holds the scales by which `value` is yet to be divided.
     scales: int | None = None
 
     def divided_by(self, scale: Any) -> "Expected":
-        slack = None if self.slack is None else self.slack / scale
-        return replace(self, value=self.value / scale, slack=slack, tipped=self.tipped / scale)
+        return (Bounded(self.value, self.slack) / scale).stored(self.dtype)
 
     def check(self, actual: np.ndarray) -> None:
         """Raises AssertionError if `actual` is not this result."""
@@ -71,25 +115,19 @@ class Expected:
             value = np.clip(value, -LARGEST_QUANTIZED[self.dtype], LARGEST_QUANTIZED[self.dtype])
         if self.dtype == "int8":
             value = np.nan_to_num(value)
-        slack = FLOAT32_ERROR * np.abs(value) if self.slack is None else self.slack
-        alike = (np.isnan(got) & np.isnan(value)) | (got == value)
-        if self.dtype not in LARGEST_QUANTIZED:
-            alike |= np.isinf(got) & (got == rounded(value, self.dtype))
-
-        def beyond(error: Any) -> np.ndarray:
-            allowed = error + step(np.abs(value) + error, self.dtype) / 2
-            return ~(alike | (np.isfinite(value) & (np.abs(got - value) <= allowed)))
-
-        wrong, tipped = beyond(slack + self.tipped), beyond(slack)
-        if not wrong.any():
-            if tipped.sum() <= max(4, _TIPPED_SHARE * tipped.size):
-                return
-            wrong = tipped
-        at = tuple(int(i) for i in np.argwhere(wrong)[0])
-        raise AssertionError(
-            f"{wrong.sum()} of {wrong.size} {self.dtype} elements are wrong; "
-            f"at {at} got {got[at]}, expected {np.asarray(value)[at]}"
-        )
+        with np.errstate(all="ignore"):
+            slack = np.nan_to_num(self.slack, posinf=0)
+            allowed = slack + step(np.abs(value) + slack, self.dtype) / 2
+            right = np.isfinite(value) & (np.abs(got - value) <= allowed)
+            right |= (np.isnan(got) & np.isnan(value)) | (got == value)
+            if self.dtype not in LARGEST_QUANTIZED:
+                right |= np.isinf(got) & (got == rounded(value + np.sign(value) * slack, self.dtype))
+        if not right.all():
+            at = tuple(int(i) for i in np.argwhere(~right)[0])
+            raise AssertionError(
+                f"{(~right).sum()} of {right.size} {self.dtype} elements are wrong; "
+                f"at {at} got {got[at]}, expected {np.asarray(value)[at]}"
+            )
 
 
 def check(actual: Any, expected: Expected | Sequence[Expected | None]) -> None:
@@ -101,12 +139,12 @@ def check(actual: Any, expected: Expected | Sequence[Expected | None]) -> None:
             if got is not wanted:
                 raise AssertionError(f"result {position} is {got}, expected {wanted}")
             continue
-        with np.errstate(all="ignore"):
-            if wanted.scales is not None:
-                scales = wide(actual[wanted.scales])
-                group = wanted.value.shape[-1] // max(scales.shape[-1], 1)
+        if wanted.scales is not None:
+            scales = wide(actual[wanted.scales])
+            group = wanted.value.shape[-1] // max(scales.shape[-1], 1)
+            with np.errstate(all="ignore"):
                 wanted = wanted.divided_by(np.repeat(scales, group, axis=-1))
-            try:
-                wanted.check(got)
-            except AssertionError as error:
-                raise AssertionError(f"result {position}: {error}") from None
+        try:
+            wanted.check(got)
+        except AssertionError as error:
+            raise AssertionError(f"result {position}: {error}") from None

@@ -1,14 +1,36 @@
 """The normalisations."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .expected import LARGEST_QUANTIZED, Expected, rounded, step, wide, wider
+from .elementwise import residual_gate_add
+from .expected import FLOAT32_ERROR, LARGEST_QUANTIZED, Bounded, Expected, rounded, wide, wider
 
 
 def _row_mean(values: np.ndarray) -> np.ndarray:
     return values.sum(axis=-1, keepdims=True) / max(values.shape[-1], 1)
+
+
+def _inverse_rms(h: np.ndarray, eps: float) -> np.ndarray:
+    return 1 / np.sqrt(_row_mean(h * h) + rounded(eps, "float32"))
+
+
+def rms_normalized(h: np.ndarray, weight: Any, eps: float, dtype: str, rounding: str) -> Bounded:
+    """The RMS norm before its last rounding."""
+    v = Bounded.computed(h * _inverse_rms(h, eps))
+    v = v.round(dtype) if rounding == "stepwise" else v
+    return v if weight is None else v * weight
+
+
+def _layer_normalized(h: np.ndarray, weight: Any, eps: float) -> Bounded:
+    deviation = h - _row_mean(h)
+    inverse = _inverse_rms(deviation, eps)
+    # The mean's error moves every element, and adds its square to the variance.
+    moved = FLOAT32_ERROR / 4 * _row_mean(np.abs(h)) * inverse
+    v = Bounded.computed(deviation * inverse, moved + np.abs(deviation * inverse) * moved**2)
+    return v if weight is None else v * weight
 
 
 @np.errstate(all="ignore")
@@ -34,35 +56,27 @@ def fused_rms_norm(
     if residual is not None:
         sum_dtype = wider(x.dtype.name, residual.dtype.name)
         h = rounded(h + wide(residual), sum_dtype)
-        total = Expected(h, sum_dtype, slack=0.0) if store_residual else None
-    inv_rms = 1 / np.sqrt(_row_mean(h * h) + float(np.float32(eps)))
-    w = 1.0 if weight is None else wide(weight) + float(np.float32(weight_offset))
-    v, tipped = h * inv_rms * w, np.zeros_like(h)
-    if rounding == "stepwise":
-        v, tipped = rounded(h * inv_rms, dtype) * w, step(h * inv_rms, dtype) * np.abs(w)
-    normalized = Expected(v, dtype, tipped=tipped)
-    statistic = Expected(inv_rms, "float32") if return_inv_rms else None
+        total = Expected(h, sum_dtype) if store_residual else None
+    w = None if weight is None else Bounded(wide(weight)) + rounded(weight_offset, "float32")
+    v = rms_normalized(h, w, eps, dtype, rounding)
+    statistic = Bounded.computed(_inverse_rms(h, eps)).stored("float32") if return_inv_rms else None
     if quant is None:
-        return normalized, total, None, statistic, None
+        return v.stored(dtype), total, None, statistic, None
 
-    if rounding == "stepwise":
-        v, tipped = rounded(v, dtype), tipped + 2 * step(v, dtype)
-    smooth = 1.0 if smooth_scale is None else wide(smooth_scale)
-    z, tipped = v * smooth, tipped * np.abs(smooth)
-    unquantized = normalized if return_unquantized else None
+    unquantized = v.stored(dtype) if return_unquantized else None
+    z = v.round(dtype) if rounding == "stepwise" else v
+    z = z if smooth_scale is None else z * smooth_scale
     if static_scale is not None:
-        y = Expected(z, quant, tipped=tipped).divided_by(rounded(static_scale, "float32").item())
-        return y, total, None, statistic, unquantized
+        y = z / rounded(static_scale, "float32").item()
+        return y.stored(quant), total, None, statistic, unquantized
 
-    def scale_of(values: np.ndarray) -> np.ndarray:
-        width = x.shape[-1]
-        groups = (width // group_size, group_size) if group_size else (1, width)
-        largest = np.abs(values).reshape(*x.shape[:-1], *groups).max(axis=-1, initial=0)
-        return largest / LARGEST_QUANTIZED[quant]
-
+    groups = (x.shape[-1] // group_size, group_size) if group_size else (1, x.shape[-1])
+    grouped = z.reshape((*x.shape[:-1], *groups))
+    largest, error = (np.abs(a).max(axis=-1, initial=0) for a in (grouped.value, grouped.error))
+    scale = Bounded(largest, error) / LARGEST_QUANTIZED[quant]
     least = float(np.finfo(np.float32).smallest_normal)
-    scale = Expected(np.maximum(scale_of(z), least), "float32", tipped=scale_of(tipped))
-    return Expected(z, quant, tipped=tipped, scales=2), total, scale, statistic, unquantized
+    scales = Expected(np.maximum(scale.value, least), "float32", scale.error)
+    return replace(z.stored(quant), scales=2), total, scales, statistic, unquantized
 
 
 def rms_norm(x: np.ndarray, *args: Any, **options: Any) -> Any:
@@ -71,3 +85,42 @@ def rms_norm(x: np.ndarray, *args: Any, **options: Any) -> Any:
 
 def add_rms_norm(x: np.ndarray, residual: np.ndarray, *args: Any, **options: Any) -> Any:
     return fused_rms_norm(x, *args, residual=residual, **options)[:2]
+
+
+@np.errstate(all="ignore")
+def norm_modulate(
+    x: np.ndarray,
+    scale: np.ndarray | None,
+    shift: np.ndarray | None,
+    *,
+    norm: str = "layer",
+    weight: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+    eps: float = 1e-6,
+    rounding: str = "once",
+) -> Expected:
+    dtype = x.dtype.name
+
+    def eager(v: Bounded, operand: Any = x) -> Bounded:
+        return v.round(wider(dtype, operand.dtype.name)) if rounding == "stepwise" else v
+
+    if norm == "layer":
+        v = _layer_normalized(wide(x), weight, eps)
+    else:
+        v = eager(rms_normalized(wide(x), weight, eps, dtype, rounding))
+    v = eager(v if bias is None else v + bias)
+    if scale is not None:
+        factor = Bounded(wide(scale)) + 1
+        v = eager(v * (factor.round(scale.dtype.name) if rounding == "stepwise" else factor), scale)
+    return (v if shift is None else v + shift).stored(dtype)
+
+
+def layer_norm(x: np.ndarray, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Expected:
+    return norm_modulate(x, None, None, weight=weight, bias=bias, eps=eps)
+
+
+def gate_add_norm_modulate(
+    residual: np.ndarray, update: np.ndarray, gate: Any, scale: Any, shift: Any, **options: Any
+) -> tuple[Expected, Expected]:
+    total = residual_gate_add(residual, update, np.ones((), "f") if gate is None else gate)
+    return norm_modulate(total.value.astype(residual.dtype), scale, shift, **options), total

@@ -52,12 +52,10 @@ void launch(const MergeParams& p, Access access, const Launcher& launcher) {
 
 template <>
 void run(const MergeParams& p, const Launcher& launcher) {
-  const bool packed = p.out.dtype != DType::kFloat32;
-  const int elements = packed ? Packed<float16>::kSize : Mixed::kSize;
-  if (p.rows.width % elements != 0 || !hold_vectors(elements, p.o_a, p.o_b, p.out)) {
-    return launch(p, Strided{p.rows.width}, launcher);
-  }
-  with_aligned_access(packed, p.out.dtype, [&](auto access) { launch(p, access, launcher); });
+  const auto is_aligned = [&](int elements) {
+    return p.rows.width % elements == 0 && hold_vectors(elements, p.o_a, p.o_b, p.out);
+  };
+  with_best_access(p.out.dtype, p.rows.width, is_aligned, [&](auto access) { launch(p, access, launcher); });
 }
 
 }  // namespace tvm_kernels::cuda

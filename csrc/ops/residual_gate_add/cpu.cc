@@ -6,14 +6,12 @@ namespace {
 
 template <class Access>
 [[gnu::flatten]] void run_tiles(const GateParams& p, int64_t begin, int64_t end) {
-  const int64_t tiles_per_row = ceil_div(p.rows.width, p.kCpuTile);
   const DType product_dtype = p.product_dtype;
   for (int64_t tile = begin; tile < end; ++tile) {
-    const RowIndex at = p.rows.locate(tile / tiles_per_row);
+    const auto [at, first, last] = RowTile(p.rows, tile);
     const Row residual = p.residual[at], update = p.update[at], gate = p.gate[at], y = p.y[at];
-    const int64_t first = tile % tiles_per_row * p.kCpuTile;
     const Floats row_gate = gate.step == 0 ? splat(Strided{1}.load(gate, 0)[0]) : Floats{};
-    each_vector(Access{}, first, std::min(first + p.kCpuTile, p.rows.width), [&](auto access, int64_t column) {
+    each_vector(Access{}, first, last, [&](auto access, int64_t column) {
       // The library is compiled without contraction, so the product is rounded before the sum.
       Floats product = access.load(update, column) * (gate.step == 0 ? row_gate : access.load_parameter(gate, column));
       if (product_dtype != DType::kFloat32) product = access.round(product, product_dtype);

@@ -22,9 +22,7 @@ void residual_gate_add(Call& call) {
 
   GateParams p{};
   p.product_dtype = wider(update.dtype(), gate.dtype());
-  const bool is_scalar = shape.empty();
-  RowLayout layout(p.rows, is_scalar ? shape : out.leading_shape(), is_scalar ? 1 : shape.back());
-  layout.allow_longer_rows();
+  RowLayout layout(p.rows, out);
   layout.bind(p.y, out);
   layout.bind(p.residual, residual);
   layout.bind(p.update, update);

@@ -1,9 +1,9 @@
 // rms_norm, add_rms_norm and fused_rms_norm: three argument lists for one operation.
 #include <cfloat>
 
-#include "ffi/call.h"
+#include "ffi/options.h"
 #include "ffi/row_layout.h"
-#include "ops/rms_norm/params.h"
+#include "ops/norm/params.h"
 
 namespace tvm_kernels {
 namespace {
@@ -17,16 +17,15 @@ struct Arrays {
   const Tensor &y, &residual_out, &scale, &inv_rms, &unquantized;
 };
 
-void read_norm_options(Call& call, const Arrays& a, RmsNormParams& p) {
-  p.eps = call.number("eps").value_or(1e-6);
-  if (p.eps < 0) value_error("eps is ", p.eps, ", expected 0 or more");
+void read_norm_options(Call& call, const Arrays& a, NormParams& p) {
+  p.eps = read_eps(call, 1e-6);
   p.weight_offset = call.number("weight_offset").value_or(0);
   if (p.weight_offset == 0) p.weight_offset = -0.0f;  // Adding it keeps the sign of a zero weight.
-  p.stepwise = call.choice("rounding", {"once", "stepwise"}) == 1;
+  p.rounds_norm = p.stepwise = read_stepwise(call);
   p.result_dtype = call.dtype("out_dtype", kActivations).value_or(a.x.dtype());
 }
 
-void check_norm(const Arrays& a, RmsNormParams& p) {
+void check_norm(const Arrays& a, NormParams& p) {
   a.x.dtype(kActivations).rank_between(1, kMaxRank, "[..., D]");
   a.residual.dtype(addable_to(a.x.dtype())).shape(a.x.shape(), kLikeX);
   p.hidden_dtype = a.residual ? wider(a.x.dtype(), a.residual.dtype()) : a.x.dtype();
@@ -43,7 +42,7 @@ void check_norm(const Arrays& a, RmsNormParams& p) {
 }
 
 void check_quantization(const Arrays& a, std::optional<int64_t> group_size,
-                        std::optional<double> fixed_scale, RmsNormParams& p) {
+                        std::optional<double> fixed_scale, NormParams& p) {
   const bool is_static = a.static_scale || fixed_scale;
   if (p.quant == DType::kNone) {
     const char* stray = a.smooth_scale  ? "smooth_scale"
@@ -88,11 +87,12 @@ void check_quantization(const Arrays& a, std::optional<int64_t> group_size,
              group_size ? "one per group of x" : "one per row of x");
 }
 
-void run(Call& call, const Arrays& a, RmsNormParams& p) {
+void run(Call& call, const Arrays& a, NormParams& p) {
   call.finish_checks();
   // Rows of no elements still have their statistics.
   if (a.x.elements() == 0 && a.scale.elements() == 0 && a.inv_rms.elements() == 0) return;
   const int64_t width = a.x.size(-1);
+  p.family = p.quant == DType::kNone ? NormFamily::kPlain : NormFamily::kQuantized;
   p.inverse_width = width > 0 ? 1.0 / width : 0;
   p.weight = a.weight.row();
   p.smooth_scale = a.smooth_scale.row();
@@ -101,8 +101,8 @@ void run(Call& call, const Arrays& a, RmsNormParams& p) {
   RowLayout layout(p.rows, a.x.leading_shape(), width);
   layout.bind(p.y, a.y);
   layout.bind(p.x, a.x);
-  layout.bind(p.residual, a.residual);
-  layout.bind(p.residual_out, a.residual_out);
+  layout.bind(p.addend, a.residual);
+  layout.bind(p.sum_out, a.residual_out);
   layout.bind(p.scale, a.scale);
   layout.bind(p.inv_rms, a.inv_rms);
   layout.bind(p.unquantized, a.unquantized);
@@ -110,7 +110,7 @@ void run(Call& call, const Arrays& a, RmsNormParams& p) {
 }
 
 void run_unquantized(Call& call, const Arrays& a) {
-  RmsNormParams p{};
+  NormParams p{};
   p.quant = DType::kNone;
   read_norm_options(call, a, p);
   check_norm(a, p);
@@ -148,7 +148,7 @@ void fused_rms_norm(Call& call) {
       .inv_rms = call.optional_output("out.inv_rms"),
       .unquantized = call.optional_output("out.unquantized"),
   };
-  RmsNormParams p{};
+  NormParams p{};
   read_norm_options(call, a, p);
   p.quant = call.dtype("quant", kQuantized).value_or(DType::kNone);
   const auto group_size = call.integer("group_size");

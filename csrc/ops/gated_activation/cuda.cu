@@ -1,0 +1,57 @@
+#include <tvm_kernels/device/math.cuh>
+
+#include "cuda/elementwise.cuh"
+#include "cuda/prologue.cuh"
+#include "ops/gated_activation/params.h"
+
+namespace tvm_kernels::cuda {
+namespace {
+
+using Params = ActivationParams;
+
+struct Math {
+  TK_DEVICE static float exp2(float x) { return fast_exp2(x); }
+  TK_DEVICE static float reciprocal(float x) { return fast_reciprocal(x); }
+  TK_DEVICE static float magnitude(float x) { return fabsf(x); }
+  TK_DEVICE static float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+};
+
+template <class Access, Activation kKind>
+__global__ void __launch_bounds__(kElementwiseThreads)
+    activation_kernel(const __grid_constant__ Params p, Access access, int prefetching_blocks) {
+  const auto [row, column, inside] = Place(p.rows, Access::kSize);
+  Row gate, up, y;
+  p.rows.at_row(row, [&](const RowIndex& at) { gate = p.gate[at], up = p.up[at], y = p.y[at]; });
+  if (inside && blockIdx.x < prefetching_blocks) {
+    prefetch_l2(gate.address(column));
+    if (p.up) prefetch_l2(up.address(column));
+  }
+  wait_for_previous_kernel();
+  release_next_kernel();
+  if (!inside) return;
+
+  const auto g = access.fetch(gate, column), u = p.up ? access.fetch(up, column) : decltype(g){};
+  auto v = map(access.widen(g, gate.dtype), [](float x) { return activate<kKind, Math>(x); });
+  if (p.stepwise) v = access.round(v, y.dtype);
+  if (p.up) v *= access.widen(u, up.dtype);
+  access.store(y, column, v);
+}
+
+}  // namespace
+
+template <>
+void run(const Params& p, const Launcher& launcher) {
+  const auto is_aligned = [&](int elements) {
+    return p.rows.width % elements == 0 && hold_vectors(elements, p.gate, p.up, p.y);
+  };
+  const DType dtype = p.up ? wider(p.y.dtype, p.up.dtype) : p.y.dtype;
+  with_best_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
+    const auto kernel = with_activation_kind(p.activation, []<class Kind>(Kind) { return activation_kernel<Access, Kind::value>; });
+    launcher.launch(
+        kernel, elementwise_shape(p.rows, Access::kSize),
+        [] { return concat("activation<", Access::kName, ">"); }, p, access,
+        launcher.device().prefetching_blocks(kElementwiseThreads));
+  });
+}
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,183 @@
+// Each pass reads the row again, from cache. Only the last one writes, so any output may be any input.
+#include <cfloat>
+
+#include "cpu/row_sum.h"
+#include "ops/norm/params.h"
+
+namespace tvm_kernels::cpu {
+namespace {
+
+// Holds copies of what the loops read: through a reference, every store could have changed them.
+template <class Access, NormFamily kFamily, bool kAdd>
+class RowNorm {
+ public:
+  TK_INLINE RowNorm(const NormParams& p, const RowIndex& at, const RowIndex& next)
+      : x_(p.x[at]),
+        addend_(p.addend[at]),
+        next_x_(p.x[next]),
+        next_addend_(p.addend[next]),
+        gate_(p.gate[at]),
+        weight_(p.weight),
+        bias_(p.bias),
+        multiplier_(p.multiplier[at]),
+        shift_(p.shift[at]),
+        smooth_scale_(p.smooth_scale),
+        y_(p.y[at]),
+        result_(kQuant ? p.unquantized[at] : y_),
+        sum_out_(p.sum_out[at]),
+        width_(p.rows.width),
+        weight_offset_(p.weight_offset),
+        multiplier_offset_(p.multiplier_offset),
+        rounds_norm_(p.rounds_norm),
+        stepwise_(p.stepwise),
+        product_dtype_(p.product_dtype),
+        hidden_dtype_(p.hidden_dtype),
+        result_dtype_(p.result_dtype) {
+    if (kModulated && p.centered) {
+      const auto add = [&](auto access, int64_t column, Floats sums) {
+        return sums + access.within_row(hidden(access, column));
+      };
+      mean_ = row_sum(Access{}, width_, add) / width_;
+    }
+    inv_rms_ = inverse_rms(Access{}, width_, p.eps, [&](auto access, int64_t column) {
+      return deviation(access, hidden(access, column));
+    });
+  }
+
+  float inv_rms() const { return inv_rms_; }
+
+  TK_INLINE void store() const {
+    each_vector(Access{}, 0, width_, [&](auto access, int64_t column) { finish(access, column); });
+  }
+
+  /// The scale that a range of columns needs. NaN stays NaN.
+  TK_INLINE float scale_of(int64_t begin, int64_t end, DType quant) const {
+    Floats largest{};
+    each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
+      const Floats v = normalized(access, column, hidden(access, column));
+      largest = larger_magnitude(largest, magnitude(access.within_row(smoothed(access, column, v))));
+    });
+    const float scale = fold(largest, larger_magnitude) / largest_quantized(quant);
+    return scale < FLT_MIN ? FLT_MIN : scale;
+  }
+
+  template <class Format>
+  TK_INLINE void store_quantized(Format format, int64_t begin, int64_t end, float scale) const {
+    const float reciprocal = 1 / scale;
+    each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
+      access.store_as(format, y_, column, finish(access, column) * reciprocal);
+    });
+  }
+
+ private:
+  static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
+  static constexpr bool kModulated = kFamily == NormFamily::kModulated;
+
+  TK_INLINE Floats hidden(auto access, int64_t column) const {
+    const Floats x = access.load(x_, column);
+    if (!kAdd) return x;
+    Floats addend = access.load(addend_, column);
+    if (kModulated && gate_) {
+      addend *= access.load_parameter(gate_, column);
+      if (product_dtype_ != DType::kFloat32) addend = access.round(addend, product_dtype_);
+    }
+    return access.round(x + addend, hidden_dtype_);
+  }
+
+  TK_INLINE Floats deviation(auto access, Floats h) const {
+    return kModulated ? access.within_row(h - mean_) : h;
+  }
+
+  TK_INLINE Floats normalized(auto access, int64_t column, Floats h) const {
+    Floats v = deviation(access, h) * inv_rms_;
+    if (rounds_norm_) v = access.round(v, result_dtype_);
+    return weight_ ? v * (access.load_parameter(weight_, column) + weight_offset_) : v;
+  }
+
+  TK_INLINE Floats modulated(auto access, int64_t column, Floats v) const {
+    if (bias_) v = (rounds_norm_ ? access.round(v, result_dtype_) : v) + access.load_parameter(bias_, column);
+    if (stepwise_) v = access.round(v, result_dtype_);
+    if (multiplier_) {
+      const Floats factor = access.load_parameter(multiplier_, column) + multiplier_offset_;
+      v = stepwise_ && multiplier_.dtype != DType::kFloat32
+              ? access.round(v * access.round(factor, multiplier_.dtype), result_dtype_)
+              : v * factor;
+    }
+    return shift_ ? v + access.load_parameter(shift_, column) : v;
+  }
+
+  TK_INLINE Floats smoothed(auto access, int64_t column, Floats v) const {
+    if (stepwise_) v = access.round(v, result_dtype_);
+    return smooth_scale_ ? v * access.load_as(Float32{}, smooth_scale_, column) : v;
+  }
+
+  // Stores everything but the quantised value, which it returns unscaled.
+  TK_INLINE Floats finish(auto access, int64_t column) const {
+    // Memory would be idle during this pass, so it fetches the next row.
+    __builtin_prefetch(next_x_.address(column), 0, 2);
+    if (kAdd) __builtin_prefetch(next_addend_.address(column), 0, 2);
+    const Floats h = hidden(access, column);
+    Floats v = normalized(access, column, h);
+    if (kModulated) v = modulated(access, column, v);
+    const Floats z = kQuant ? smoothed(access, column, v) : v;
+    if (!kQuant || result_) access.store(result_, column, v);
+    if (kAdd && sum_out_) access.store(sum_out_, column, h);
+    return z;
+  }
+
+  Row x_, addend_, next_x_, next_addend_, gate_, weight_, bias_, multiplier_, shift_, smooth_scale_;
+  Row y_, result_, sum_out_;
+  int64_t width_;
+  float weight_offset_, multiplier_offset_, mean_ = 0, inv_rms_;
+  bool rounds_norm_, stepwise_;
+  DType product_dtype_, hidden_dtype_, result_dtype_;
+};
+
+template <class Norm, class Format>
+TK_INLINE void quantize_row(const NormParams& p, const Norm& norm, Format format, const Row& scales) {
+  if (!scales) {
+    const float scale = p.static_scale ? read<float>(p.static_scale.data) : p.fixed_scale;
+    return norm.store_quantized(format, 0, p.rows.width, scale);
+  }
+  const int64_t size = p.group_size ? p.group_size : p.rows.width;
+  const int64_t groups = p.group_size ? p.rows.width / p.group_size : 1;
+  for (int64_t group = 0; group < groups; ++group) {
+    const float scale = norm.scale_of(group * size, (group + 1) * size, p.quant);
+    norm.store_quantized(format, group * size, (group + 1) * size, scale);
+    write(scales.address(group), scale);
+  }
+}
+
+template <class Access, NormFamily kFamily, bool kAdd>
+[[gnu::flatten]] void run_rows(const NormParams& p, int64_t begin, int64_t end) {
+  RowIndex next = p.rows.locate(begin);
+  for (int64_t row = begin; row < end; ++row) {
+    const RowIndex at = next;
+    if (row + 1 < end) next = p.rows.locate(row + 1);
+    const RowNorm<Access, kFamily, kAdd> norm(p, at, next);
+    if constexpr (kFamily == NormFamily::kQuantized) {
+      with_quantized(p.quant, [&](auto format) { quantize_row(p, norm, format, p.scale[at]); });
+    } else {
+      norm.store();
+    }
+    if (p.inv_rms) write(p.inv_rms[at].data, norm.inv_rms());
+  }
+}
+
+}  // namespace
+
+template <>
+void run<kIsa>(const NormParams& p) {
+  const bool packed = all_have(p.result_dtype, p.x, p.addend) &&
+                      are_contiguous(p.x, p.addend, p.gate, p.weight, p.bias, p.multiplier, p.shift,
+                                     p.smooth_scale, p.sum_out, p.unquantized) &&
+                      (p.family == NormFamily::kQuantized ? p.y.step == 1 : are_contiguous(p.y));
+  with_access(packed, p.result_dtype, [&]<class Access>(Access) {
+    const auto rows = with_family(p, []<class Family, class Add>(Family, Add) {
+      return &run_rows<Access, Family::value, Add::value>;
+    });
+    parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) { rows(p, begin, end); });
+  });
+}
+
+}  // namespace tvm_kernels::cpu

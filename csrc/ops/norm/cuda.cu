@@ -1,0 +1,71 @@
+// Chooses a kernel and a launch shape. No choice here changes a bit of the result.
+#include <optional>
+
+#include "ops/norm/resident.cuh"
+#include "ops/norm/walking.cuh"
+
+namespace tvm_kernels::cuda {
+namespace {
+
+using Params = NormParams;
+
+bool is_aligned(const Params& p, int elements) {
+  const bool y_is_aligned = p.family == NormFamily::kQuantized ? p.y.holds_vectors(1, elements)
+                                                               : hold_vectors(elements, p.y);
+  return p.rows.width > 0 && p.rows.width % elements == 0 && y_is_aligned &&
+         hold_vectors(elements, p.x, p.addend, p.weight, p.bias, p.smooth_scale, p.sum_out,
+                      p.unquantized) &&
+         hold_vectors_or_scalars(elements, p.gate, p.multiplier, p.shift);
+}
+
+bool is_packed(const Params& p) {
+  return p.result_dtype != DType::kFloat32 && all_have(p.result_dtype, p.x, p.addend) &&
+         is_aligned(p, Packed<float16>::kSize);
+}
+
+std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device& device) {
+  const int64_t row_vectors = p.rows.width / elements;
+  const int max_cluster = device.has_clusters() ? kMaxCluster : 1;
+  if (row_vectors > 4 * kMaxBlockThreads * max_cluster) return std::nullopt;
+  const int64_t wave = int64_t(device.multiprocessors) * device.threads_per_multiprocessor;
+  int vectors = p.rows.count * row_vectors <= wave / 2 ? 1 : 2;
+  while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
+  // A load should cover a whole cache line, and a group must lie in one vector of each thread.
+  const int least_threads = std::max(8, p.group_size / elements);
+  vectors = TUNE("vectors", vectors);
+  while (vectors > 1 && row_vectors < vectors * least_threads) vectors /= 2;
+  int cluster_log2 = 0;
+  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * TUNE("threads", 512) << cluster_log2)) ++cluster_log2;
+  RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, TUNE("block", 128), device);
+  plan.rows_ahead = TUNE("ahead", 0) * 1024 * device.multiprocessors / (row_vectors * 16 * (p.addend ? 2 : 1));
+  return plan;
+}
+
+std::string family_name(const Params& p) {
+  constexpr const char* kNames[] = {"plain", "quantized", "modulated"};
+  return concat(p.addend ? "add+" : "", kNames[int(p.family)]);
+}
+
+}  // namespace
+
+template <>
+void run(const Params& p, const Launcher& launcher) {
+  const bool packed = is_packed(p);
+  const int elements = packed ? Packed<float16>::kSize : Mixed::kSize;
+  if (packed || is_aligned(p, elements)) {
+    if (const auto plan = plan_resident(p, elements, launcher.device())) {
+      return with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
+        const auto variant = [&] {
+          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p), ">");
+        };
+        launcher.launch(select_resident_kernel<Access>(p, plan->vectors), plan->shape(p.rows.count), variant, p, *plan);
+      });
+    }
+  }
+  const bool is_modulated = p.family == NormFamily::kModulated;
+  launcher.launch(
+      is_modulated ? walking_kernel<true> : walking_kernel<false>, WalkingTeam::shape(p.rows.count, p.rows.width),
+      [&] { return is_modulated ? "walking<modulated>" : "walking<rms>"; }, p);
+}
+
+}  // namespace tvm_kernels::cuda

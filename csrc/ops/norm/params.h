@@ -1,0 +1,57 @@
+// Every norm is one row operation: an optional gated add, a normalisation, and then either a
+// modulation or a quantisation.
+#pragma once
+
+#include "core/rows.h"
+#include "cpu/runtime.h"
+
+namespace tvm_kernels {
+
+/// Kernels are compiled per family, so that each pays only for its own options.
+enum class NormFamily { kPlain, kQuantized, kModulated };
+
+struct NormParams {
+  NormFamily family;
+  RowSpace rows;
+  Rows x, addend, y, sum_out;
+  Row weight;
+  float eps;
+  float inverse_width;
+  float weight_offset;
+  bool rounds_norm;    ///< Before the weight.
+  bool stepwise;       ///< After it, and after every later step.
+  DType hidden_dtype;  ///< Of x + addend.
+  DType result_dtype;  ///< Of the result before quantisation.
+
+  // Quantised only:
+  DType quant;
+  int group_size;     ///< 0 for one scale per row.
+  float fixed_scale;  ///< 0 unless the scale was given as a number.
+  Row smooth_scale, static_scale;
+  Rows scale, unquantized;
+  Rows inv_rms;  ///< Plain too.
+
+  // Modulated only: y = (norm * weight + bias) * (multiplier + multiplier_offset) + shift.
+  bool centered;
+  DType product_dtype;  ///< Of addend * gate.
+  float multiplier_offset;
+  Rows gate, multiplier, shift;
+  Row bias;
+
+  cpu::Work cpu_work() const { return {rows.count, rows.width}; }
+};
+
+/// `f(std::integral_constant<NormFamily>, std::bool_constant<has an addend>)`.
+template <class F>
+auto with_family(const NormParams& p, F f) {
+  const auto with_add = [&]<NormFamily kFamily>() {
+    constexpr std::integral_constant<NormFamily, kFamily> family;
+    return p.addend ? f(family, std::true_type{}) : f(family, std::false_type{});
+  };
+  using enum NormFamily;
+  return p.family == kPlain       ? with_add.template operator()<kPlain>()
+         : p.family == kQuantized ? with_add.template operator()<kQuantized>()
+                                  : with_add.template operator()<kModulated>();
+}
+
+}  // namespace tvm_kernels

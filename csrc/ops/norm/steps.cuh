@@ -1,0 +1,77 @@
+// The arithmetic of a norm on one vector. Both kernels are made of these steps, so they give the
+// same bits. An operand is passed as a function, which is called only if the operand is present.
+#pragma once
+
+#include "cuda/quantize.cuh"
+#include "cuda/row_access.cuh"
+#include "cuda/row_team.cuh"
+#include "ops/norm/params.h"
+
+namespace tvm_kernels::cuda {
+
+/// x + addend * gate, before its last rounding.
+template <class Access, class Gate, class Floats = typename Access::Floats>
+TK_DEVICE Floats gated_sum(const NormParams& p, Access access, const Floats& x, Floats addend,
+                           Gate gate) {
+  if (p.gate) addend *= gate();
+  return x + (p.product_dtype == DType::kFloat32 ? addend : access.round(addend, p.product_dtype));
+}
+
+/// A true division, so that a constant row has no deviation.
+TK_DEVICE float mean_of(const NormParams& p, float sum) { return sum / float(p.rows.width); }
+
+template <class Access, class Weight, class Floats = typename Access::Floats>
+TK_DEVICE Floats normalize(const NormParams& p, Access access, Floats v, float inv_rms,
+                           Weight weight) {
+  v *= inv_rms;
+  if (p.rounds_norm) v = access.round(v, p.result_dtype);
+  if (p.weight) v *= weight() + p.weight_offset;
+  return v;
+}
+
+template <class Access, class Multiplier, class Shift, class Floats = typename Access::Floats>
+TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, int64_t column,
+                          Multiplier multiplier, Shift shift) {
+  if (p.bias) v = (p.rounds_norm ? access.round(v, p.result_dtype) : v) + access.load(p.bias, column);
+  if (p.stepwise) v = access.round(v, p.result_dtype);
+  if (p.multiplier) {
+    const Floats factor = multiplier() + p.multiplier_offset;
+    if (p.stepwise && p.multiplier.dtype != DType::kFloat32) {
+      v = access.round(v * access.round(factor, p.multiplier.dtype), p.result_dtype);
+    } else {
+      v *= factor;
+    }
+  }
+  return p.shift ? v + shift() : v;
+}
+
+/// What is quantised, before its scale.
+template <class Access, class Floats = typename Access::Floats>
+TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t column) {
+  if (p.stepwise) v = access.round(v, p.result_dtype);
+  if (p.smooth_scale) v *= access.load({p.smooth_scale.data, p.smooth_scale.step, DType::kFloat32}, column);
+  return v;
+}
+
+TK_DEVICE bool has_row_scale(const NormParams& p) { return p.scale && p.group_size == 0; }
+
+TK_DEVICE float static_scale(const NormParams& p) {
+  return p.static_scale ? *reinterpret_cast<const float*>(p.static_scale.data) : p.fixed_scale;
+}
+
+TK_DEVICE void store_float(const Row& row, int64_t column, float value) {
+  *reinterpret_cast<float*>(row.address(column)) = value;
+}
+
+/// Finds and stores the scale of the group that this vector is in. The whole warp calls it.
+template <int N>
+TK_DEVICE float group_scale(const NormParams& p, const Row& scales, const Array<float, N>& z,
+                            int64_t column, bool inside) {
+  const float scale = scale_for(warp_max(largest_magnitude(z), p.group_size / N), p.quant);
+  if (inside && (column & (p.group_size - 1)) == 0) {
+    store_float(scales, column >> (__ffs(p.group_size) - 1), scale);
+  }
+  return scale;
+}
+
+}  // namespace tvm_kernels::cuda

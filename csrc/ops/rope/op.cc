@@ -1,0 +1,182 @@
+#include "ffi/kv_cache.h"
+#include "ffi/options.h"
+#include "ffi/row_layout.h"
+#include "ops/rope/params.h"
+
+namespace tvm_kernels {
+namespace {
+
+constexpr int64_t kMaxTokenElements = 1 << 30;
+
+// Gathers the streams of one call.
+class Binding {
+ public:
+  // `first` is [..., H, D], and gives the tokens, the head size and the dtype.
+  Binding(Call& call, const Tensor& first)
+      : call_(call), first_(first), layout_(p.tokens, tokens(), first.size(-1)) {}
+
+  void add_stream(const Tensor& x, HeadStream::Target target, const Tensor& norm_weight, int pairs) {
+    const int64_t heads = x.size(-2), size = x.size(-1);
+    if (heads > kMaxTokenElements || size > kMaxTokenElements || heads * size > kMaxTokenElements) {
+      value_error(x.name(), " has shape ", to_text(x.shape()), ", expected H * D at most ", kMaxTokenElements);
+    }
+    const bool is_across = norm_weight.rank() == 1 && norm_weight.size(0) == heads * size;
+    norm_weight.dtype({x.dtype(), DType::kFloat32});
+    if (!is_across) norm_weight.shape(Shape{size}, "[D] per head, or [H * D] across heads");
+    if (x.elements() == 0) return;
+    HeadStream& stream = p.streams[p.stream_count++];
+    stream = {.norm_weight = norm_weight.row(), .heads = int(heads), .norm_heads = is_across ? int(heads) : 1, .pairs = pairs, .target = target};
+    bind_heads(stream.x, x, true);
+  }
+
+  void add_output(const Tensor& out) {
+    out.dtype(first_.dtype()).shape(first_.shape(), "the shape of the input");
+    bind_heads(p.out, out, true);
+  }
+
+  /// Returns the number of pairs.
+  int add_tables(const Tensor& cos, const Tensor& sin, const Tensor& positions) {
+    cos.dtype({first_.dtype(), DType::kFloat32}).rank_between(1, kMaxRank, "[..., P]");
+    sin.dtype(cos.dtype(), "the dtype of cos").rank_between(1, kMaxRank, "[..., P]");
+    const int64_t pairs = cos.size(-1);
+    if (pairs > first_.size(-1) / 2) {
+      value_error("cos has shape ", to_text(cos.shape()), ", expected a last axis of at most ",
+                  first_.size(-1) / 2, " (one angle per pair of channels in ", first_.name(), ")");
+    }
+    sin.shape(Shape(sin.leading_shape(), {pairs}), "as many angles as cos");
+    if (positions) {
+      cos.rank_between(2, 2, "[max_position, P] (positions is given)");
+      sin.shape(cos.shape(), "the shape of cos");
+      positions.dtype(kIndices).broadcasts_to(tokens(), "one per token");
+      p.cos = {{cos.row()}}, p.sin = {{sin.row()}};
+      p.table_rows = cos.size(0), p.cos_position_stride = cos.stride(0), p.sin_position_stride = sin.stride(0);
+      layout_.bind(p.positions, positions, 0);
+      positions_ = &positions;
+    } else {
+      add_angles(p.cos, cos), add_angles(p.sin, sin);
+    }
+    return pairs;
+  }
+
+  void add_cache(const CacheArrays& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
+    p.kv = read_paged_kv(call_, cache, first_);
+    for (const Tensor* x : {&k, &v}) {
+      x->dtype(first_.dtype()).shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}), "[N, Hkv, D], with the heads of k_cache in this layout");
+      call_.forbid_in_place(*x);
+    }
+    layout_.bind(p.slots, slots.dtype(kIndices).shape(tokens(), "one per token"), 0);
+    slots_ = &slots;
+  }
+
+  void read_options() {
+    p.interleaved = call_.flag("interleaved").value_or(false);
+    p.eps = read_eps(call_, 1e-6);
+    const bool stepwise = read_stepwise(call_);
+    p.norm_is_stepwise = read_stepwise(call_, "norm_rounding", stepwise);
+    p.stepwise = stepwise && p.cos.dtype != DType::kFloat32;
+  }
+
+  void run() {
+    call_.finish_checks();
+    if (p.stream_count == 0) return;
+    if (call_.can_read_data()) layout_.for_each_launch([&] { check_indices(); });
+    layout_.for_each_launch([&] { call_.run(p); });
+  }
+
+  RopeParams p{};
+
+ private:
+  Extents tokens() const { return first_.shape().first(first_.rank() - 2); }
+
+  void bind_heads(TokenHeads& rows, const Tensor& array, bool has_heads) {
+    layout_.bind(rows, array, has_heads ? 2 : 1);
+    rows.head_stride = has_heads ? array.stride(-2) : 0;
+  }
+
+  void add_angles(TokenHeads& rows, const Tensor& table) {
+    const bool has_heads = table.rank() >= first_.rank();
+    table.broadcasts_to(Shape(has_heads ? first_.leading_shape() : tokens(), {table.size(-1)}),
+                        "[..., P], or with the input's rank [..., H, P]");
+    bind_heads(rows, table, has_heads);
+  }
+
+  void check_indices() const {
+    for (int64_t token = 0; (positions_ || slots_) && token < p.tokens.count; ++token) {
+      const RowIndex at = p.tokens.locate(token);
+      if (const int64_t position = positions_ ? read_index(p.positions[at], 0) : 0; positions_ && !p.has_position(position)) {
+        value_error("positions holds ", position, ", expected 0 to ", p.table_rows - 1, " (the rows of cos)");
+      }
+      if (const int64_t slot = slots_ ? read_index(p.slots[at], 0) : -1; slot >= p.kv.slots()) {
+        value_error("slots[", token, "] is ", slot, ", expected less than ", p.kv.slots(), " (the slots of k_cache)");
+      }
+    }
+  }
+
+  Call& call_;
+  const Tensor& first_;
+  RowLayout layout_;
+  const Tensor *positions_ = nullptr, *slots_ = nullptr;
+};
+
+void rope(Call& call) {
+  const Tensor& x = call.input("x").dtype(kActivations).rank_between(2, kMaxRank, "[..., H, D]");
+  const Tensor& cos = call.input("cos");
+  const Tensor& sin = call.input("sin");
+  const Tensor& positions = call.optional_input("positions");
+  const Tensor& norm_weight = call.optional_input("norm_weight");
+  Binding binding(call, x);
+  binding.add_output(call.output("out"));
+  binding.add_stream(x, HeadStream::kArray, norm_weight, binding.add_tables(cos, sin, positions));
+  binding.read_options();
+  binding.run();
+}
+
+void append_kv(Call& call) {
+  const Tensor& k_cache = call.output("k_cache");
+  const Tensor& v_cache = call.output("v_cache");
+  const Tensor& k = call.input("k").dtype(kActivations).rank_between(3, 3, "[N, Hkv, D]");
+  const Tensor& v = call.input("v");
+  const Tensor& slots = call.input("slots");
+  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"), call.optional_input("v_scale")};
+  const Tensor& none = call.absent("");
+  Binding binding(call, k);
+  binding.add_cache(cache, k, v, slots);
+  binding.add_stream(k, HeadStream::kKeys, none, 0);
+  binding.add_stream(v, HeadStream::kValues, none, 0);
+  binding.run();
+}
+
+void rope_append_kv(Call& call) {
+  const Tensor& q = call.input("q").dtype(kActivations).rank_between(3, 3, "[N, Hq, D]");
+  const Tensor& k = call.input("k");
+  const Tensor& v = call.input("v");
+  const Tensor& cos = call.input("cos");
+  const Tensor& sin = call.input("sin");
+  const Tensor& positions = call.optional_input("positions");
+  const Tensor& k_cache = call.output("k_cache");
+  const Tensor& v_cache = call.output("v_cache");
+  const Tensor& slots = call.input("slots");
+  const Tensor& q_norm_weight = call.optional_input("q_norm_weight");
+  const Tensor& k_norm_weight = call.optional_input("k_norm_weight");
+  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"), call.optional_input("v_scale")};
+  Binding binding(call, q);
+  binding.add_output(call.output("out"));
+  binding.add_cache(cache, k, v, slots);
+  const int pairs = binding.add_tables(cos, sin, positions);
+  for (const Tensor* table : {&cos, &sin}) {
+    if (table->rank() == 3) table->broadcasts_to(Shape(k.leading_shape(), {pairs}), "it serves k too");
+  }
+  binding.add_stream(q, HeadStream::kArray, q_norm_weight, pairs);
+  binding.add_stream(k, HeadStream::kKeys, k_norm_weight, pairs);
+  binding.add_stream(v, HeadStream::kValues, call.absent(""), 0);
+  binding.read_options();
+  binding.run();
+}
+
+}  // namespace
+
+TK_EXPORT_OPERATOR(rope)
+TK_EXPORT_OPERATOR(append_kv)
+TK_EXPORT_OPERATOR(rope_append_kv)
+
+}  // namespace tvm_kernels

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from harness import ACTIVATIONS, assert_same_bits, call, fetch, full, normal, pick, verify
+
+import tvm_kernels as tk
+
+WIDTHS = (1, 7, 24, 100, 128, 520, 1024, 3420, 4096, 12288, 40000, 70001)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_matrix(host_and_layout, dtype, rng):
+    host, layout = host_and_layout
+    x, update = (normal(rng, (2, 3, 320), dtype, mean=1) for _ in range(2))
+    weight, bias = (normal(rng, 320, dtype) for _ in range(2))
+    gate, scale, shift = (normal(rng, (2, 1, 320), dtype) for _ in range(3))
+    verify(host, tk.layer_norm, x, weight, bias, array_layout=layout)
+    verify(host, tk.norm_modulate, x, scale, shift, rounding="stepwise", array_layout=layout)
+    arrays = (x, update, gate, scale, shift)
+    verify(host, tk.gate_add_norm_modulate, *arrays, norm="rms", weight=weight, array_layout=layout)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_widths(backend, dtype, rng):
+    for width in WIDTHS:
+        x, weight, bias = (normal(rng, shape, dtype, mean=2) for shape in [(3, width), width, width])
+        verify(backend, tk.layer_norm, x, weight, bias, array_layout="misaligned")
+
+
+def random_call(rng, shape, dtype):
+    def operand(*shapes):
+        return pick(rng, None, *[normal(rng, pick(rng, *shapes), pick(rng, dtype, dtype, "float32"))] * 3)
+
+    broadcasts = (shape, shape[2:], (shape[0], 1, shape[2]), (*shape[:2], 1))
+    x, update = normal(rng, shape, dtype), normal(rng, shape, pick(rng, dtype, dtype, "float32"))
+    options = {
+        "norm": pick(rng, "layer", "rms"),
+        "weight": pick(rng, None, operand(shape[2:])),
+        "bias": pick(rng, None, operand(shape[2:])),
+        "eps": pick(rng, 1e-6, 0.5),
+        "rounding": pick(rng, "once", "stepwise"),
+    }
+    return (x, update, *(operand(*broadcasts) for _ in range(3))), options
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_options_combine_with_the_bits_of_two_calls(backend, dtype, rng):
+    for _ in range(80):
+        args, options = random_call(rng, (2, 3, pick(rng, *WIDTHS[:-1])), dtype)
+        layout = pick(rng, *backend.layouts)
+        y, total = verify(backend, tk.gate_add_norm_modulate, *args, array_layout=layout, **options)
+        assert_same_bits(verify(backend, tk.norm_modulate, total, *args[3:], **options), y)
+
+
+@pytest.mark.parametrize("width", [64, 1024, 4096, 32768])
+def test_many_rows_have_the_bits_of_few(backend, width, rng):
+    for dtype in ACTIVATIONS:
+        args, options = random_call(rng, (2, 600_000 // width, width), dtype)
+        results = verify(backend, tk.gate_add_norm_modulate, *args, **options)
+        last = [a if a is None or a.ndim == 1 else a[-1:, -1:] for a in args]
+        alone = call(backend, tk.gate_add_norm_modulate, *last, **options)
+        assert_same_bits(alone, [result[-1:, -1:] for result in results])
+
+
+@pytest.mark.parametrize("width", [100, 3584])
+def test_large_mean(backend, width, rng):
+    verify(backend, tk.layer_norm, normal(rng, (4, width), "float32", mean=1e4))
+    assert (verify(backend, tk.layer_norm, full((2, width), 1000, "float16")) == 0).all()
+
+
+@pytest.mark.parametrize("width", [96, 4096, 70001])
+def test_in_place(backend, width, rng):
+    values = [normal(rng, (5, width), "float16") for _ in range(5)]
+    arrays = [backend.put(array) for array in values]
+    results = tk.gate_add_norm_modulate(*arrays, out=arrays[1], residual_out=arrays[0])
+    assert_same_bits(fetch(backend, results), call(backend, tk.gate_add_norm_modulate, *values))
+
+
+@pytest.mark.parametrize("shape", [(3, 0, 8), (3, 0)])
+def test_empty(host, shape):
+    x = full(shape, 1, "float16")
+    verify(host, tk.gate_add_norm_modulate, x, x, x, x, None)
+
+
+def test_stepwise_has_the_bits_of_eager_pytorch(torch_host, rng):
+    shapes = [(2, 50, 3072), (2, 1, 3072), (2, 1, 3072)]
+    x, scale, shift = (torch_host.put(normal(rng, shape, "bfloat16")) for shape in shapes)
+    eager = torch_host.torch.nn.functional.layer_norm(x, [3072], eps=1e-6) * (1 + scale) + shift
+    ours = tk.norm_modulate(x, scale, shift, rounding="stepwise")
+    assert np.mean(torch_host.get(ours) == torch_host.get(eager)) > 0.995

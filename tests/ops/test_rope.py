@@ -1,0 +1,143 @@
+import numpy as np
+import pytest
+from harness import ACTIVATIONS, assert_same_bits, call, fetch, normal, pick, verify
+
+import tvm_kernels as tk
+from tvm_kernels._dtypes import numpy_dtype
+
+
+def tables(rng, shape, dtype):
+    angles = rng.uniform(0, 7, shape)
+    return [f(angles).astype(np.float32).astype(numpy_dtype(dtype)) for f in (np.cos, np.sin)]
+
+
+def caches(rng, heads, size, dtype, page_size=4, layout="NHD", pages=6):
+    shape = (pages, *((page_size, heads) if layout == "NHD" else (heads, page_size)), size)
+    return [normal(rng, shape, dtype, 10) for _ in range(2)]
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_matrix(host_and_layout, dtype, rng):
+    host, layout = host_and_layout
+    q, k, v = (normal(rng, (5, heads, 64), dtype) for heads in (4, 2, 2))
+    cos, sin = tables(rng, (9, 32), "float32")
+    positions, slots = np.array([[8, 0, 3, 3, 1], [7, -1, 23, 0, 4]], np.int32)
+    weight = normal(rng, 64, dtype)
+    verify(host, tk.rope, q, cos[:5], sin[:5], norm_weight=weight, array_layout=layout)
+    verify(host, tk.append_kv, *caches(rng, 2, 64, dtype), k, v, slots, array_layout=layout)
+    arrays = (q, k, v, cos, sin, positions, *caches(rng, 2, 64, "int8"), slots)
+    options = {"k_scale": np.array([0.02, 0.01], np.float32), "v_scale": 0.03}
+    verify(host, tk.rope_append_kv, *arrays, array_layout=layout, **options)
+
+
+def random_rotation(rng, dtype):
+    size = pick(rng, 2, 7, 24, 46, 64, 72, 96, 128, 128, 256, 1040)
+    pairs = pick(rng, size // 2, size // 2, size // 4, size // 32 * 8, 0)
+    options = {
+        "interleaved": pick(rng, False, True),
+        "rounding": pick(rng, "once", "stepwise"),
+        "norm_rounding": pick(rng, None, "once", "stepwise"),
+        "eps": pick(rng, 1e-6, 0.1),
+    }
+    return size, pairs, pick(rng, dtype, "float32"), options
+
+
+def random_weight(rng, heads, size, dtype):
+    weight = normal(rng, pick(rng, size, heads * size), pick(rng, dtype, "float32"))
+    return pick(rng, None, weight, weight)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_options_combine_with_the_bits_of_a_separate_norm(backend, dtype, rng):
+    for _ in range(120):
+        size, pairs, table_dtype, options = random_rotation(rng, dtype)
+        heads = pick(rng, 1, 3, 40)
+        x, weight = normal(rng, (2, 3, heads, size), dtype), random_weight(rng, heads, size, dtype)
+        leading = pick(rng, (), (3,), (2, 3), (2, 1), (1, 3, 1), (2, 3, heads), (11,), (11,))
+        if leading == (11,):
+            shape, index = pick(rng, (2, 3), (3,), (2, 1)), pick(rng, np.int32, np.int64)
+            options["positions"] = rng.integers(0, 11, shape, index)
+        angles, layout = tables(rng, (*leading, pairs), table_dtype), pick(rng, *backend.layouts)
+        y = verify(backend, tk.rope, x, *angles, norm_weight=weight, array_layout=layout, **options)
+        if weight is not None:
+            rounding = options["norm_rounding"] or options["rounding"]
+            rows = x.reshape(-1, len(weight))
+            rows = call(backend, tk.rms_norm, rows, weight, options["eps"], rounding=rounding)
+            assert_same_bits(call(backend, tk.rope, rows.reshape(x.shape), *angles, **options), y)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_fused_append_has_the_bits_of_three_calls(backend, dtype, rng):
+    for _ in range(80):
+        size, pairs, table_dtype, options = random_rotation(rng, dtype)
+        tokens, q_heads, heads = pick(rng, 1, 6, 37), pick(rng, 1, 6, 32), pick(rng, 1, 2, 8)
+        q, k, v = (normal(rng, (tokens, h, size), dtype) for h in (q_heads, heads, heads))
+        positions = pick(rng, None, rng.integers(0, tokens, tokens))
+        angles = tables(rng, (tokens, pairs), table_dtype)
+        storing = {
+            "layout": pick(rng, "NHD", "HND"),
+            "k_scale": pick(rng, 1.0, 0.004, rng.uniform(0.01, 1, heads).astype("f")),
+            "v_scale": pick(rng, 1.0, rng.uniform(0.01, 1, 1).astype("f")),
+        }
+        stored, page_size = pick(rng, dtype, dtype, "float8_e4m3fn", "int8"), pick(rng, 1, 5, 16)
+        cache = caches(rng, heads, size, stored, page_size, storing["layout"], 40 // page_size + 1)
+        slots = rng.permutation(np.arange(-4, 40))[:tokens].astype(pick(rng, np.int32, np.int64))
+        q_weight, k_weight = (random_weight(rng, h, size, dtype) for h in (q_heads, heads))
+        weights = {"q_norm_weight": q_weight, "k_norm_weight": k_weight}
+        arrays, layout = (q, k, v, *angles, positions, *cache, slots), pick(rng, *backend.layouts)
+        fused = verify(
+            backend, tk.rope_append_kv, *arrays, array_layout=layout, **weights, **storing, **options
+        )
+        q, k = (
+            call(backend, tk.rope, x, *angles, positions=positions, norm_weight=weight, **options)
+            for x, weight in ((q, q_weight), (k, k_weight))
+        )
+        assert_same_bits((q, *verify(backend, tk.append_kv, *cache, k, v, slots, **storing)), fused)
+
+
+@pytest.mark.parametrize(("size", "norm"), [(128, 128), (128, 1024), (46, 46), (46, 368)])
+def test_many_tokens_in_place(backend, size, norm, rng):
+    values, angles = normal(rng, (700, 8, size), "bfloat16"), tables(rng, (700, size // 2), "float32")
+    weight, x = normal(rng, norm, "bfloat16"), backend.put(values)
+    tk.rope(x, *map(backend.put, angles), norm_weight=backend.put(weight), out=x)
+    assert_same_bits(backend.get(x), verify(backend, tk.rope, values, *angles, norm_weight=weight))
+
+
+def test_head_size_46_reads_back_exactly(backend, rng):
+    k, v = (normal(rng, (3, 3, 46), "float16") for _ in range(2))
+    slots = np.array([5, 22, 1])
+    stored = verify(backend, tk.append_kv, *caches(rng, 3, 46, "float16"), k, v, slots)
+    assert_same_bits([cache.reshape(-1, 3, 46)[slots] for cache in stored], (k, v))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 8), (3, 0, 8), (3, 2, 0)])
+def test_empty(host, shape, rng):
+    x, angles = normal(rng, shape, "float16"), tables(rng, (shape[2] // 2,), "float16")
+    verify(host, tk.rope, x, *angles)
+    slots = np.arange(shape[0], dtype=np.int32)
+    verify(host, tk.append_kv, *caches(rng, *shape[1:], "float16"), x, x, slots)
+
+
+@pytest.mark.parametrize("position", [-1, 9, 2**32])
+def test_position_outside_the_table(backend, position, rng):
+    x, angles = normal(rng, (2, 3, 64), "float16"), tables(rng, (9, 16), "float16")
+    if backend.device == "cpu":
+        with pytest.raises(ValueError, match=f"rope: positions holds {position}, expected 0 to 8"):
+            call(backend, tk.rope, x, *angles, positions=np.array([4, position]))
+    else:
+        y = call(backend, tk.rope, x, *angles, positions=np.array([4, position]))
+        assert np.isnan(y[1]).all()
+        assert_same_bits(y[0], verify(backend, tk.rope, x[0], *angles, positions=np.array(4)))
+
+
+@pytest.mark.parametrize("slot", [24, 2**32 + 1])
+def test_slot_past_the_cache(backend, slot, rng):
+    values, k = caches(rng, 2, 64, "float16"), normal(rng, (2, 2, 64), "float16")
+    arrays = [backend.put(array) for array in (*values, k, k, np.array([3, slot]))]
+    if backend.device == "cpu":
+        with pytest.raises(ValueError, match=rf"append_kv: slots\[1\] is {slot}"):
+            tk.append_kv(*arrays)
+    else:
+        tk.append_kv(*arrays)
+        values = verify(backend, tk.append_kv, *values, k, k, np.array([3, -1]))
+    assert_same_bits(fetch(backend, arrays[:2]), values)
