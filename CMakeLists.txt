@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(tvm_kernels LANGUAGES CXX)
+project(tvm_kernels VERSION 0.1.0 LANGUAGES CXX)
 
 include(cmake/Options.cmake)
 
@@ -15,7 +15,7 @@ include(cmake/TvmFfi.cmake)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/ops/*/op*.cc)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/ops/*/cpu.cc)
-file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/ops/*/*.cu)
+file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
 
 # Results are specified rounding by rounding, so no compiler may fuse a multiply with an add.
 add_library(settings INTERFACE)
@@ -50,13 +50,10 @@ endif()
 
 if(TVM_KERNELS_CUDA)
   include(cmake/Cuda.cmake)
-  target_sources(tvm_kernels PRIVATE ${cuda_sources} csrc/cuda/runtime.cu)
+  target_sources(tvm_kernels PRIVATE ${cuda_sources})
   target_link_libraries(tvm_kernels PRIVATE cuda_runtime)
 else()
   target_sources(tvm_kernels PRIVATE csrc/cuda/absent.cc)
 endif()
 
-# In a wheel, libtvm_ffi.so lies in a package beside this one.
-set_target_properties(tvm_kernels PROPERTIES INSTALL_RPATH "$ORIGIN/../../tvm_ffi/lib")
-install(TARGETS tvm_kernels LIBRARY DESTINATION lib)
-install(DIRECTORY include/ DESTINATION include)
+include(cmake/Install.cmake)

@@ -66,6 +66,14 @@ def gpu(needs):
 
 
 @pytest.fixture
+def nvrtc(needs, tmp_path_factory, monkeypatch):
+    """compile_kernel works, with a cache that lasts for this run."""
+    monkeypatch.setenv("TVM_KERNELS_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "kernels"))
+    with needs():
+        hosts.require_nvrtc()
+
+
+@pytest.fixture
 def rng(request):
     """Seeded by the test's name, so that no two tests see the same data."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tvm_kernels._dtypes import dtype_name, numpy_dtype
 from tvm_kernels._library import exported
+from tvm_kernels._user import nvrtc
 
 
 class Unavailable(Exception):
@@ -26,6 +27,13 @@ def require_gpu():
         exported("_cuda_device_count")()
     except RuntimeError as error:
         raise Unavailable(f"no GPU: {str(error).split('. ')[0]}") from error
+
+
+def require_nvrtc():
+    try:
+        nvrtc.find()
+    except RuntimeError as error:
+        raise Unavailable("NVRTC is not installed") from error
 
 
 class Host:

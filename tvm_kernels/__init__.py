@@ -3,7 +3,7 @@
 import sys as _sys
 
 from ._explain import explain
-from ._library import get_num_threads, include_dir, library_path, set_num_threads
+from ._library import cmake_dir, get_num_threads, include_dir, library_path, set_num_threads
 from ._ops.attention import decode_attention, merge_attention
 from ._ops.gated_activation import gated_activation
 from ._ops.layer_norm import gate_add_norm_modulate, layer_norm, norm_modulate
@@ -11,13 +11,19 @@ from ._ops.residual_gate_add import residual_gate_add
 from ._ops.rms_norm import RmsNormResult, add_rms_norm, fused_rms_norm, rms_norm
 from ._ops.rope import append_kv, rope, rope_append_kv
 from ._ops.timestep_embedding import timestep_embedding
+from ._user.kernel import Kernel, compile_kernel
+from ._user.nvrtc import CompileError
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CompileError",
+    "Kernel",
     "RmsNormResult",
     "add_rms_norm",
     "append_kv",
+    "cmake_dir",
+    "compile_kernel",
     "decode_attention",
     "explain",
     "fused_rms_norm",

@@ -36,6 +36,11 @@ def include_dir() -> Path:
     return _installed(Path("include"))
 
 
+def cmake_dir() -> Path:
+    """The folder of the CMake package, for `-Dtvm_kernels_DIR=`."""
+    return _installed(Path("lib", "cmake", "tvm_kernels"))
+
+
 @functools.cache
 def _module() -> Any:
     import tvm_ffi

@@ -37,6 +37,8 @@ class Operator:
     `row_axes` is for operators that treat all positions on their leading axes alike. It gives, for
     each array that has those axes, how many axes follow them; all rows share the other arrays.
     That is enough to batch and to shard the operator.
+
+    `functions` launch and check an operator that the library does not export.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Operator:
         attributes: Mapping[str, type],
         scratch: Rule | None = None,
         row_axes: Mapping[str, int] | Callable[..., Mapping[str, int]] | None = None,
+        functions: tuple[Any, Any] | None = None,
     ) -> None:
         self.name = name
         self.inputs = tuple(_bare(name) for name in inputs)
@@ -60,11 +63,18 @@ class Operator:
         self.rules = tuple(self._on_arguments(rule) for rule in outputs.values())
         self.scratch = self._on_arguments(scratch) if scratch else None
         self._row_axes = self._on_arguments(row_axes) if callable(row_axes) else row_axes
-        OPERATORS[name] = self
+        if functions:
+            self.function, self._checker = functions
+        else:
+            OPERATORS[name] = self
 
     @functools.cached_property
     def function(self) -> Any:
         return exported(self.name)
+
+    @functools.cached_property
+    def _checker(self) -> Any:
+        return exported(f"_explain_{self.name}")
 
     def _on_arguments(self, rule: Callable[..., Any]) -> Callable[[tuple], Any]:
         """`rule` as a function of the inputs followed by the attributes."""
@@ -111,7 +121,7 @@ class Operator:
         ]
         if self.scratch:
             outputs.append(stand_in(self.scratch))
-        return str(exported(f"_explain_{self.name}")(*inputs, *outputs, *attributes))
+        return str(self._checker(*inputs, *outputs, *attributes))
 
     def not_an_array(self, name: str, value: object) -> TypeError:
         given = "None" if value is None else f"of type {type(value).__name__}"

@@ -31,6 +31,13 @@ constexpr const char* name_of(DType dtype) {
   return kNames[int(dtype)];
 }
 
+/// kNone for any other text.
+constexpr DType dtype_named(std::string_view name) {
+  DType dtype{};
+  while (dtype != DType::kNone && name != name_of(dtype)) dtype = DType(int(dtype) + 1);
+  return dtype;
+}
+
 /// The size of an activation dtype.
 TK_INLINE constexpr int float_size(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 

@@ -27,6 +27,10 @@ TK_INLINE int64_t read_index(const Row& row, int64_t i) {
                                     : read_element<int64_t>(address);
 }
 
+struct ReadIndex {
+  TK_INLINE int64_t operator()(const Row& row, int64_t i) const { return read_index(row, i); }
+};
+
 /// Either of K and V. Strides are in bytes, and a head's elements are contiguous.
 struct Cache4d {
   char* data;

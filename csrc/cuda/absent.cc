@@ -1,5 +1,5 @@
 // The CUDA back end of a build that has none.
-#include "cuda/runtime.h"
+#include "cuda/user_kernel.h"
 
 namespace tvm_kernels::cuda {
 namespace {
@@ -18,6 +18,7 @@ std::string describe_device(int) { refuse(); }
 void* allocate(int, size_t) { refuse(); }
 void release(void*) { refuse(); }
 void copy(void*, const void*, size_t) { refuse(); }
+void UserKernel::launch(int, void*, const Shape&, void**) { refuse(); }
 std::string version() { return ""; }
 std::string architectures() { return ""; }
 

@@ -1,10 +1,10 @@
 #include "cuda/runtime.h"
 
-#include <cuda_runtime.h>
-
 #include <atomic>
 #include <mutex>
 #include <set>
+
+#include "cuda/status.cuh"
 
 namespace tvm_kernels::cuda {
 namespace {
@@ -17,12 +17,6 @@ constexpr int kSharedBytesWithoutAsking = 47 * 1024;
 __global__ void probe_kernel() {}
 
 std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
-
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();
-  runtime_error("CUDA could not ", action, ": ", cudaGetErrorString(status));
-}
 
 int attribute(cudaDeviceAttr which, int id) {
   int value = 0;
@@ -94,8 +88,7 @@ const Device& require_device(int id) {
   if (!known[id]) {
     devices[id] = {attribute(cudaDevAttrMultiProcessorCount, id),
                    attribute(cudaDevAttrMaxThreadsPerMultiProcessor, id),
-                   attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, id),
-                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), code_architecture(id)};
+                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), architecture_of(id), code_architecture(id)};
     known[id].store(true, std::memory_order_release);
   }
   return devices[id];
@@ -128,7 +121,7 @@ Launcher::Launcher(int device_id, void* stream, std::string* explanation)
 
 void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args) const {
   if (shape.blocks > INT32_MAX) value_error("the arrays need more than 2^31 - 1 blocks");
-  if (shape.shared_bytes > kSharedBytesWithoutAsking) allow_large_shared_memory(kernel);
+  allow_shared_memory(kernel, device_id_, shape.shared_bytes);
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(shape.blocks);
@@ -147,15 +140,16 @@ void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args)
   check(cudaLaunchKernelExC(&config, kernel, args), "launch the kernel");
 }
 
-void Launcher::allow_large_shared_memory(const void* kernel) const {
+void allow_shared_memory(const void* kernel, int id, int bytes) {
+  if (bytes <= kSharedBytesWithoutAsking) return;
   static thread_local std::set<std::pair<const void*, int>> allowed;
-  if (allowed.contains({kernel, device_id_})) return;
+  if (allowed.contains({kernel, id})) return;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "load the kernel");
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device_.shared_bytes_per_block - attributes.sharedSizeBytes),
+                             require_device(id).shared_bytes_per_block - attributes.sharedSizeBytes),
         "raise the limit on shared memory");
-  allowed.insert({kernel, device_id_});
+  allowed.insert({kernel, id});
 }
 
 void Launcher::explain(const std::string& variant, const LaunchShape& shape) const {

@@ -13,9 +13,9 @@ constexpr bool kBuilt = TK_WITH_CUDA;
 struct Device {
   int multiprocessors;
   int threads_per_multiprocessor;
-  int shared_bytes_per_multiprocessor;
   int shared_bytes_per_block;
-  /// The architecture that the code in use was compiled for, as in 90. It is below the device's own
+  int architecture;  ///< As in 90.
+  /// The architecture that the code in use was compiled for. It is below the device's own
   /// when the driver compiled older PTX, and the newer instructions are then missing.
   int code_architecture;
 
@@ -68,7 +68,6 @@ class Launcher {
 
  private:
   void launch(const void* kernel, const LaunchShape& shape, void** args) const;
-  void allow_large_shared_memory(const void* kernel) const;
   void explain(const std::string& variant, const LaunchShape& shape) const;
 
   const Device& device_;
@@ -77,6 +76,9 @@ class Launcher {
   void* stream_;
   std::string* explanation_;
 };
+
+/// Lets a kernel have `bytes` of dynamic shared memory on the current device, which is `id`.
+void allow_shared_memory(const void* kernel, int id, int bytes);
 
 /// Each operator's cuda.cu defines this for its Params.
 template <class Params>

@@ -75,8 +75,10 @@ const Tensor& Call::array(const char* name, bool is_output, bool required) {
   return arrays_[array_count_++];
 }
 
+std::optional<double> Call::any_number(const char* name) { return read<double>(name, next(), "a number"); }
+
 std::optional<double> Call::number(const char* name) {
-  const std::optional<double> value = read<double>(name, next(), "a number");
+  const std::optional<double> value = any_number(name);
   if (value && !(std::abs(*value) <= FLT_MAX)) {
     value_error(name, " is ", *value, ", expected a finite float32 value");
   }
@@ -94,8 +96,7 @@ std::optional<DType> Call::dtype(const char* name, DTypeSet accepted) {
   if (is_none(value)) return std::nullopt;
   DType dtype = DType::kNone;
   if (const auto text = as_text(value)) {
-    dtype = DType{};
-    while (dtype != DType::kNone && *text != name_of(dtype)) dtype = DType(int(dtype) + 1);
+    dtype = dtype_named(*text);
   } else if (value.type_index() == kTVMFFIDataType) {
     dtype = to_dtype(value.cast<DLDataType>());
   }
@@ -155,7 +156,7 @@ void Call::check_overlaps() const {
 
 void* Call::stream() const { return TVMFFIEnvGetStream(kDLCUDA, device_.device_id); }
 
-int invoke(const char* name, void (*binding)(Call&), bool explain, const TVMFFIAny* args, int count,
+int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain, const TVMFFIAny* args, int count,
            TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
   try {
@@ -167,6 +168,8 @@ int invoke(const char* name, void (*binding)(Call&), bool explain, const TVMFFIA
       const TVMFFIByteArray bytes{text.data(), text.size()};
       return TVMFFIStringFromByteArray(&bytes, result);
     }
+  } catch (const std::bad_alloc&) {
+    throw tvm::ffi::Error("MemoryError", concat(name, ": out of memory"), "");
   } catch (const Error& error) {
     throw tvm::ffi::Error(error.kind, concat(name, ": ", error.what()), "");
   }

@@ -4,6 +4,7 @@
 
 #include <tvm/ffi/any.h>
 
+#include <functional>
 #include <optional>
 
 #include "cpu/runtime.h"
@@ -26,6 +27,7 @@ class Call {
   const Tensor& output(const char* name) { return array(name, true, true); }
   const Tensor& optional_output(const char* name) { return array(name, true, false); }
   std::optional<double> number(const char* name);  ///< Finite, and within float32's range.
+  std::optional<double> any_number(const char* name);
   std::optional<int64_t> integer(const char* name);
   std::optional<bool> flag(const char* name);
   std::optional<DType> dtype(const char* name, DTypeSet accepted);
@@ -37,12 +39,15 @@ class Call {
   /// An output may be the very same view as an input, unless this was called for that input.
   void forbid_in_place(const Tensor& input) { not_in_place_ |= 1 << (&input - arrays_); }
 
-  /// Whether the arrays' values can be checked: they are on the CPU, and the call will run.
-  bool can_read_data() const { return device_.device_type == kDLCPU && !explanation_; }
-
   /// Checks the argument count, the devices and the overlaps. Call it after the operator's own
   /// checks, and before `run`.
   void finish_checks();
+
+  // These hold after `finish_checks`.
+  DLDevice device() const { return device_; }
+  void* stream() const;
+  bool is_explanation() const { return explanation_ != nullptr; }
+  bool can_read_data() const { return device_.device_type == kDLCPU && !explanation_; }
 
   template <class Params>
   void run(const Params& params) const {
@@ -65,7 +70,6 @@ class Call {
   const Tensor& array(const char* name, bool is_output, bool required);
   void check_devices();
   void check_overlaps() const;
-  void* stream() const;
 
   const tvm::ffi::AnyView* args_;
   int count_, position_ = 0;
@@ -78,7 +82,7 @@ class Call {
 };
 
 /// Runs `binding` under tvm-ffi's calling convention: 0, or -1 with an error raised.
-int invoke(const char* name, void (*binding)(Call&), bool explain, const TVMFFIAny* args, int count,
+int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain, const TVMFFIAny* args, int count,
            TVMFFIAny* result);
 
 }  // namespace tvm_kernels

@@ -1,15 +1,18 @@
-// Exports that only the Python package uses. Like every export whose name starts with an
-// underscore, they are private and may change in any release.
+// The exports that are not operators. Those whose names start with an underscore serve the Python
+// package: they are private, and may change in any release.
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
+#include <tvm_kernels/abi.h>
+
 
 #include <bit>
 #include <cstdlib>
 #include <vector>
 
 #include "ffi/call.h"
+
 
 namespace tvm_kernels {
 namespace {
@@ -153,6 +156,10 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(_describe_cuda_device, [](int id) {
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_set_instruction_set, [](std::string name) {
   translating_errors([&] { cpu::set_isa(name); });
 })
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(_cuda_architecture, [](int id) {
+  return translating_errors([&] { return cuda::require_device(id).architecture; });
+})
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(abi_version, [] { return TVM_KERNELS_ABI_VERSION; })
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(set_num_threads, [](int64_t count) {
   translating_errors([&] { cpu::set_thread_count(count); });
 })

@@ -1,0 +1,51 @@
+"""`tvm-kernels bench`: our operators beside every installed peer, and beside the memory's limit."""
+
+import importlib.metadata
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+import tvm_kernels as tk
+
+from .._hardware import cpu_name
+from . import report
+from .case import OURS
+from .measure import all_cases, fill_compiler_caches, measure
+
+
+def _setup(device: str) -> dict[str, str]:
+    setup = {"hardware": torch.cuda.get_device_name() if device == "cuda" else cpu_name()}
+    setup |= {"threads": str(tk.get_num_threads()), OURS: tk.__version__}
+    for name in ("torch", "jax", "flashinfer-python", "liger-kernel"):
+        setup |= {name: found.version for found in importlib.metadata.distributions(name=name)}
+    return setup
+
+
+def main(device: str, filters: list[str], peers: str, json: Path | None, plot: Path | None) -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if device == "cuda" and not torch.cuda.is_available():
+        sys.exit("bench: this PyTorch has no CUDA. Install one that has, or use --device cpu")
+    available = [case for case in all_cases() if case.device == device]
+    cases = [case for case in available if all(re.search(text, case.title) for text in filters)]
+    if not cases:
+        sys.exit("\n  ".join(["bench: no case matches. They are:", *(case.title for case in available)]))
+    tk.set_num_threads(torch.get_num_threads())
+
+    with tqdm(desc="peers compile", leave=False, disable=None) as bar:
+        for _, bar.total in fill_compiler_caches(cases, peers):
+            bar.update()
+    setup, results = _setup(device), []
+    for case in (bar := tqdm(cases, leave=False, disable=None)):
+        bar.set_description(case.title)
+        results.append(measure(case, peers))
+        if json:
+            report.write_json(results, setup, json)
+    print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")
+    print("\n".join(report.table(results)))
+    if plot:
+        report.plot(results, setup["hardware"], plot)
+    return int(any(OURS in result.failures for result in results))

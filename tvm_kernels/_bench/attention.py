@@ -114,8 +114,8 @@ def flashinfer_batch_decode(a: Inputs) -> Any:
 def flashinfer_xqa(a: Inputs) -> Any:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    arguments = (a.q, (a.k, a.v), _workspace("xqa"), a.table, a.seq_lens, max(a.lengths))
-    return lambda: xqa_batch_decode_with_kv_cache(*arguments, HEAD_SIZE**-0.5, kv_layout="HND")
+    arguments = ((a.k, a.v), _workspace("xqa"), a.table, a.seq_lens, max(a.lengths))
+    return lambda: xqa_batch_decode_with_kv_cache(a.q, *arguments, HEAD_SIZE**-0.5, kv_layout="HND")
 
 
 PAGED_PEERS: dict[str, Contender] = {

@@ -33,7 +33,7 @@ class Case:
     #: Draws a new set of random inputs.
     make: Callable[[], Inputs]
     #: The main result in plain PyTorch.
-    expected: Callable[[Inputs], Any]
+    expected: Callable[[Inputs], Any] | None
     contenders: Mapping[str, Contender]
     #: Each input read once, and each output written once.
     bytes: int
@@ -43,8 +43,8 @@ class Case:
     ceiling: str | None = None
     #: The largest relative L2 error: a few roundings of bfloat16 by default.
     tolerance: float = 0.005
-    #: Time how long the host takes to queue the call, and not the device to run it.
-    host_cost: bool = False
+    #: One of `timing.CLOCKS`, if not the device's own.
+    clock: str | None = None
 
     @property
     def title(self) -> str:

@@ -1,4 +1,4 @@
-"""The three clocks. Each takes one call per set of inputs, and gives microseconds per call."""
+"""The clocks. Each takes one call per set of inputs, and gives microseconds per call."""
 
 import collections
 import statistics
@@ -68,3 +68,11 @@ def on_host(calls: Sequence[Call]) -> float:
         torch.cuda.synchronize()
         times.append(_batch(calls, 200))
     return statistics.median(times)
+
+
+def self_reported(calls: Sequence[Call]) -> float:
+    """For a call that returns its own seconds."""
+    return statistics.median(calls[0]() for _ in range(3)) * 1e6
+
+
+CLOCKS = {"cuda": on_gpu, "cpu": on_cpu, "host": on_host, "self": self_reported}

@@ -161,6 +161,12 @@ def _register_mutating(op: Operator) -> None:
     _define(name, _schema(op, with_outputs=True), real, fake)
 
 
+def register(op: Operator) -> None:
+    if not op.updated:
+        _register_functional(op)
+    _register_mutating(op)
+
+
 def _no_gradient(grad: Any, shape: Sequence[int], dtype: Any, name: str) -> Any:
     raise RuntimeError(forward_only(name))
 
@@ -172,6 +178,4 @@ _define(
     lambda grad, shape, dtype, name: grad.new_empty(shape, dtype=dtype),
 )
 for _op in OPERATORS.values():
-    if not _op.updated:
-        _register_functional(_op)
-    _register_mutating(_op)
+    register(_op)

@@ -1,5 +1,6 @@
 // Chooses a kernel and a grid that fills the device once, whatever the lengths will be.
 #include <bit>
+#include <numeric>
 
 #include "cuda/runtime.h"
 #include "ops/decode_attention/float32.cuh"
@@ -10,40 +11,48 @@ namespace {
 
 using Params = AttentionParams;
 
-SchedulePlan plan_schedule(const Params& p, int resident_blocks, int share_blocks, int tile_tokens) {
+SchedulePlan plan_schedule(const Params& p, int shares, int tile_tokens) {
   // Sequences of a tile or two are not worth a second launch.
   const bool is_short = p.capacity <= 2 * tile_tokens;
   SchedulePlan plan{.least_share = TUNE("least", 1),
-                    .share_blocks = Divisor::of(share_blocks),
+                    .tile_log2 = std::countr_zero(unsigned(tile_tokens)),
                     .by_length = p.batch_invariant || is_short};
   plan.merges = !plan.by_length || p.layout.max_pieces > 1;
   const int64_t most_tiles = int64_t(p.batch) * std::max(ceil_div(p.capacity, tile_tokens), 1);
-  plan.shares = std::clamp<int64_t>(
-      resident_blocks / share_blocks, 1,
-      std::min<int64_t>(ceil_div<int64_t>(most_tiles, plan.least_share), p.layout.max_shares));
+  plan.shares = std::clamp<int64_t>(shares, 1, std::min<int64_t>(ceil_div<int64_t>(most_tiles, plan.least_share), p.layout.max_shares));
   return plan;
 }
 
-void launch_merge(const Params& p, const SchedulePlan& plan, const Launcher& launcher) {
-  if (!plan.merges) return;
+void launch_merge(const Params& p, const SchedulePlan& schedule, const Launcher& launcher) {
+  if (!schedule.merges) return;
   const int row_vectors = p.kv.head_size / 8;
-  const int lanes_log2 = plan.by_length ? Schedule<16>::lanes_log2(p.layout) : 0;
-  const int blocks = ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads);
-  const int64_t jobs = plan.by_length ? p.batch : plan.shares;
-  launcher.launch(
-      merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, Divisor::of(blocks),
-      Divisor::of(row_vectors), Divisor::of(p.rows));
+  const int lanes_log2 = schedule.by_length ? fixed_lanes_log2(p.layout) : 0;
+  const int64_t jobs = schedule.by_length ? p.batch : schedule.shares;
+  // Few enough blocks to be resident beside the kernels before and after.
+  const int64_t most = launcher.device().multiprocessors * TUNE("merge", 2) * (schedule.by_length ? 4 : 1);
+  const int blocks = std::clamp<int64_t>(most / jobs, 1, ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads));
+  const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors), Divisor::of(p.rows)};
+  launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
 }
 
 void run_float32(const Params& p, const Launcher& launcher) {
   constexpr int kBlocksPerMultiprocessor = 4;
   const int share_blocks = ceil_div<int64_t>(p.layout.slot_rows, kFloat32Warps);
   const SchedulePlan plan = plan_schedule(
-      p, launcher.device().multiprocessors * kBlocksPerMultiprocessor, share_blocks, kFloat32Tokens);
+      p, launcher.device().multiprocessors * kBlocksPerMultiprocessor / share_blocks, kFloat32Tokens);
   launcher.launch(
       float32_kernel, {int64_t(plan.shares) * share_blocks, kWarpSize, kFloat32Warps},
-      [] { return "float32"; }, p, plan);
+      [] { return "float32"; }, p, plan, share_blocks);
   launch_merge(p, plan, launcher);
+}
+
+RingPlan plan_ring(const Params& p, int padded_head_size, int stages, int warps) {
+  RingPlan plan{.stages = stages};
+  for (int step = 0; step < 8; step += warps) plan.steps_of_first_warp |= 1 << step;
+  plan.is_aligned = p.kv.k.is_aligned(16) && p.kv.v.is_aligned(16) && p.kv.head_size * p.kv.element_size % 16 == 0;
+  plan.has_whole_runs = TUNE("runs", 1) && plan.is_aligned && p.kv.head_size == padded_head_size &&
+                        (!p.page_table || p.kv.page_size.value % 16 == 0);
+  return plan;
 }
 
 TensorCoreKernel select_kernel(DType dtype, int head_size, int row_tiles) {
@@ -66,39 +75,38 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
   const int stage_bytes = 2 * tile_tokens(row_bytes) * row_bytes;
 
   // Rows go to one warp while its registers hold them, then to several that share a ring.
-  const int row_tiles = p.rows > 8 && head_size <= 256 ? 2 : 1;
+  const int row_tiles = p.rows > TUNE("rows", 8) && head_size <= 256 ? 2 : 1;
   const int head_warps = ceil_div(p.rows, 8 * row_tiles);
-  const int units_per_head = ceil_div(head_warps, kMaxBlockWarps);
+  const int units_per_head = ceil_div(head_warps, kMaxRingWarps);
   const int ring_warps = ceil_div(head_warps, units_per_head);
   const int units = p.kv.heads * units_per_head;
 
-  // As many rings as have three stages each.
-  const int budget = device.shared_bytes_per_multiprocessor * TUNE("smem", 100) / 100;
-  const int staging_bytes = ring_warps * staging_floats(head_size, row_tiles) * sizeof(float);
-  const int most_warps = TUNE("warps", kMaxBlockWarps * resident_blocks(head_size, row_tiles));
-  constexpr int kReservedBytes = 1024;  // Per block.
-  const int least_bytes = std::max(TUNE("stages", 3) * stage_bytes, staging_bytes) + kReservedBytes;
-  const int rings = std::max(std::min(budget / least_bytes, most_warps / ring_warps), 1);
-  // Neighbouring heads in one block keep in step, and so read whole pages together.
-  int block_rings = std::min(TUNE("rings", kMaxBlockWarps), kMaxBlockWarps / ring_warps);
-  while (units % block_rings != 0 || rings % block_rings != 0) --block_rings;
+  const int staging_bytes = round_up<int>(ring_warps * staging_floats(head_size, row_tiles) * sizeof(float), 128);
+  const int warps = std::min(TUNE("warps", 8), most_warps(head_size, row_tiles));
+  const int most_rings = std::clamp(device.shared_bytes_per_block / std::max(2 * stage_bytes, staging_bytes), 1, std::max(warps / ring_warps, 1));
+  const SchedulePlan schedule = plan_schedule(p, device.multiprocessors * most_rings / units, tile_tokens(row_bytes));
+  const int neighbours = std::gcd(std::gcd(units, most_rings), TUNE("near", 1));
+  const int groups = schedule.shares * (units / neighbours);
+  const int rings = std::min(ceil_div(groups, device.multiprocessors) * neighbours, most_rings);
+  const int stages = std::clamp(device.shared_bytes_per_block / rings / stage_bytes, 2, TUNE("stages", 3));
 
-  TensorCorePlan plan{
-      .schedule = plan_schedule(p, device.multiprocessors * rings / block_rings,
-                                units / block_rings, tile_tokens(row_bytes)),
-      .units_per_head = Divisor::of(units_per_head),
-      .stages = std::clamp((budget / rings - kReservedBytes) / stage_bytes, 2, TUNE("most", kMaxStages)),
-      .is_aligned = p.kv.k.is_aligned(16) && p.kv.v.is_aligned(16) &&
-                    p.kv.head_size * p.kv.element_size % 16 == 0};
-  plan.ring_bytes = std::max(plan.stages * stage_bytes, round_up(staging_bytes, 128));
-  const LaunchShape shape{.blocks = int64_t(plan.schedule.shares) * (units / block_rings),
+  const TensorCorePlan plan{.schedule = schedule,
+                            .ring = plan_ring(p, head_size, stages, ring_warps),
+                            .units = Divisor::of(units),
+                            .units_per_head = Divisor::of(units_per_head),
+                            .neighbours = Divisor::of(neighbours),
+                            .ring_bytes = std::max(stages * stage_bytes, staging_bytes),
+                            .prefetched_tokens = device.has_dependent_launch() ? TUNE("pf", 2) * tile_tokens(row_bytes) : 0,
+                            .prefetch_step = TUNE("step", 64)};
+  const LaunchShape shape{.blocks = std::max(ceil_div(groups, rings / neighbours), std::min(groups, device.multiprocessors)),
                           .threads_x = kWarpSize,
                           .threads_y = ring_warps,
-                          .shared_bytes = plan.ring_bytes * block_rings,
-                          .threads_z = block_rings};
+                          .shared_bytes = plan.ring_bytes * rings,
+                          .threads_z = rings};
   const auto variant = [&] {
     return concat("tensor_core<", name_of(p.kv.dtype), ", ", head_size, ", ", 8 * row_tiles,
-                  " rows>, ", plan.stages, plan.is_aligned ? " stages" : " unaligned stages");
+                  " rows>, ", stages, " stages of ",
+ plan.ring.has_whole_runs ? "runs" : plan.ring.is_aligned ? "tokens" : "bytes");
   };
   launcher.launch(select_kernel(p.kv.dtype, head_size, row_tiles), shape, variant, p, plan);
   launch_merge(p, plan.schedule, launcher);

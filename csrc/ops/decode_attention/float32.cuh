@@ -2,7 +2,7 @@
 // the channels.
 #pragma once
 
-#include "ops/decode_attention/kv_ring.cuh"
+#include "ops/decode_attention/page_window.cuh"
 #include "ops/decode_attention/merge.cuh"
 
 namespace tvm_kernels::cuda {
@@ -20,17 +20,17 @@ TK_DEVICE Array<float, 8> load_channels(const PagedKv& kv, char* row, int column
 
 /// Each lane takes the logit of one key of a tile, and then two vectors of the output.
 static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
-    float32_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ SchedulePlan plan) {
+    float32_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ SchedulePlan plan, int share_blocks) {
   constexpr int kVectors = 2;
   __shared__ Array<float, 8> queries[kFloat32Warps][kVectors * kWarpSize];
-  const int lane = lane_index(), block = blockIdx.x % plan.share_blocks.value;
+  const int lane = lane_index(), block = blockIdx.x % share_blocks;
   const int slot_row = block * kFloat32Warps + threadIdx.y;
   const int head = slot_row / p.rows, row = slot_row % p.rows, draft = p.draft_of(row);
   wait_for_previous_kernel();
   release_next_kernel();
   if (head >= p.kv.heads) return;
 
-  Schedule<kFloat32Tokens> schedule(p, plan);
+  Schedule schedule(p, plan, blockIdx.x / share_blocks);
   for (Piece piece; schedule.next(piece);) {
     const Sequence& s = piece.sequence;
     const bool is_token = draft < s.drafts;
@@ -42,12 +42,14 @@ static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
     }
     __syncwarp();
 
+    PageWindow<kFloat32Tokens> window(p, piece);
     Merger sums[kVectors];
     bool is_invalid = !s.is_valid;
     for (int first = piece.begin; first < piece.end; first += kFloat32Tokens) {
-      const KeyPlace place = KeyPlace::look_up(p, piece, first + lane);
-      is_invalid |= __any_sync(kAllLanes, place.is_outside(p.kv));
-      const bool is_seen = !is_invalid && is_token && place.is_wanted() &&
+      window.move_to(first);
+      const KeyPlace place = window.find(first + lane);
+      is_invalid |= __any_sync(kAllLanes, window.holds(first + lane) && place.page < 0);
+      const bool is_seen = !is_invalid && is_token && window.holds(first + lane) &&
                            p.sees(s, draft, window_start, first + lane);
       float logit = -INFINITY;
       if (is_seen) {

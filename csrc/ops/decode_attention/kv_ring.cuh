@@ -5,37 +5,21 @@
 #include <tvm_kernels/device/mma.cuh>
 #include <tvm_kernels/device/shared.cuh>
 
-#include "ops/decode_attention/schedule.cuh"
+#include "ops/decode_attention/page_window.cuh"
 
 namespace tvm_kernels::cuda {
-
-/// Where a key lies. Looking it up only starts the load of its page id, and does not wait for it.
-struct KeyPlace {
-  uint32 page = 0, page_high = 0;
-  int token = -1;  ///< In its page, or -1 if it is not to be read.
-
-  TK_DEVICE static KeyPlace look_up(const AttentionParams& p, const Piece& piece, int key) {
-    KeyPlace place;
-    if (key < piece.first || key >= min(piece.end, piece.sequence.end)) return place;
-    const int entry = p.kv.page_size.divide(key);
-    place.token = key - entry * p.kv.page_size.value;
-    place.page = piece.sequence.index;
-    const auto* id = reinterpret_cast<const uint32*>(p.pages_of(piece.sequence.index).address(entry));
-    if (p.page_table) place.page = id[0];
-    if (p.page_table.dtype == DType::kInt64) place.page_high = id[1];
-    return place;
-  }
-
-  TK_DEVICE bool is_wanted() const { return token >= 0; }
-  TK_DEVICE bool is_outside(const PagedKv& kv) const {
-    return is_wanted() && (page_high != 0 || page >= uint32(kv.pages));
-  }
-};
 
 /// Tokens in a tile: enough for a stage of 8 KB, at least the 16 of an MMA, at most one per lane.
 constexpr int tile_tokens(int row_bytes) { return row_bytes <= 128 ? 32 : 16; }
 
 constexpr int kMaxStages = 6;
+
+struct RingPlan {
+  int stages;
+  uint32 steps_of_first_warp;  ///< A mask: the warps of a ring take steps of copies in turn.
+  bool is_aligned;             ///< For copies of 16 bytes.
+  bool has_whole_runs;         ///< Aligned rows of the full size, in pages of a multiple of 16.
+};
 
 /// One KV head's ring, which the warps along threadIdx.y fill and read together. Keys that are not
 /// to be read, and columns past the head size, become zeros.
@@ -58,29 +42,36 @@ class KvRing {
     }
   };
 
-  /// Starts the first copies. `memory` is aligned to 128 bytes.
-  TK_DEVICE KvRing(const AttentionParams& p, const Piece& piece, int head, uint32 memory,
-                   int stages, bool is_aligned)
-      : p_(p), piece_(piece), head_(head), memory_(memory), stages_(stages),
-        is_aligned_(is_aligned), next_key_(piece.begin) {
-    look_ahead();
+  /// `memory` is aligned to 128 bytes.
+  TK_DEVICE KvRing(const AttentionParams& p, const RingPlan& plan, const Piece& piece, int head, uint32 memory)
+      : p_(p), plan_(plan), piece_(piece), window_(p, piece), head_(head), memory_(memory), next_key_(piece.begin) {}
+
+  TK_DEVICE void start() {
 #pragma unroll 1
-    for (int stage = 0; stage < stages - 1; ++stage) fill(stage);
+    for (int stage = 0; stage < plan_.stages - 1; ++stage) fill(stage);
   }
 
-  /// Waits for the next tile, and refills the stage of the one before. The whole block calls it.
+  /// A barrier for the ring's warps.
+  TK_DEVICE static void sync() {
+    blockDim.y == 1 ? __syncwarp() : sync_warps(threadIdx.z, blockDim.y);
+  }
+
+  /// Waits for the next tile, and refills the stage of the one before.
   TK_DEVICE void advance(Matrix& k, Matrix& v) {
-    wait_for_all_but<kMaxStages - 2>(stages_ - 2);
-    __syncthreads();
-    fill(stage_ == 0 ? stages_ - 1 : stage_ - 1);
+    wait_for_all_but<kMaxStages - 2>(plan_.stages - 2);
+    sync();
+    fill(stage_ == 0 ? plan_.stages - 1 : stage_ - 1);
     k = {memory_ + stage_ * kStageBytes + offset_of(lane_index() % 16, lane_index() / 16)};
     v = {k.lane_address + kTileBytes};
-    stage_ = stage_ + 1 == stages_ ? 0 : stage_ + 1;
+    stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
   }
 
   TK_DEVICE bool met_bad_page() const { return __any_sync(kAllLanes, met_bad_page_); }
 
  private:
+  // A step of copies takes whole 128-byte lines of a few tokens.
+  static constexpr int kLanesPerToken = kRowBytes == 64 ? 4 : 8, kStep = kWarpSize / kLanesPerToken;
+
   // Chunks of 16 bytes are swizzled, so that the 8 rows of a matrix lie in different banks.
   TK_DEVICE static int offset_of(int token, int chunk) {
     return token * kRowBytes + 16 * (chunk ^ (kRowBytes == 64 ? token / 2 % 4 : token % 8));
@@ -92,41 +83,65 @@ class KvRing {
     if constexpr (kMost > 0) wait_for_all_but<kMost - 1>(pending);
   }
 
-  TK_DEVICE void look_ahead() {
-    place_ = KeyPlace::look_up(p_, piece_, next_key_ + lane_index() % kTokens);
-  }
-
-  // Each lane has located one token. Copies take whole 128-byte lines of a few tokens each.
   TK_DEVICE void fill(int stage) {
     if (next_key_ < piece_.end) {
-      constexpr int kLanesPerToken = kRowBytes == 64 ? 4 : 8, kStep = kWarpSize / kLanesPerToken;
-      const bool is_outside = place_.is_outside(p_.kv);
-      met_bad_page_ |= is_outside;
-      const uint32 readable = __ballot_sync(kAllLanes, place_.is_wanted() && !is_outside);
-      const auto k_row = uint64(p_.kv.k.address(place_.page, place_.token, head_));
-      const auto v_row = uint64(p_.kv.v.address(place_.page, place_.token, head_));
+      window_.move_to(next_key_);
+      const bool is_whole = window_.holds(next_key_) && window_.holds(next_key_ + kTokens - 1);
+      const uint32 tile = memory_ + stage * kStageBytes;
+      plan_.has_whole_runs && is_whole ? copy_runs(tile) : copy_tokens(tile);
       next_key_ += kTokens;
-      look_ahead();
-
-      const int chunk = lane_index() % kLanesPerToken;
-      const int row_bytes = p_.kv.head_size * p_.kv.element_size;
-#pragma unroll 2
-      for (int first = threadIdx.y * kStep; first < kTokens; first += blockDim.y * kStep) {
-        const int token = first + lane_index() / kLanesPerToken;
-        const uint32 target = memory_ + stage * kStageBytes + offset_of(token, chunk);
-        const int bytes = readable >> token & 1 ? row_bytes - 16 * chunk : 0;
-        const auto* k = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, k_row, token));
-        const auto* v = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, v_row, token));
-        if (is_aligned_) {
-          copy_lines(target, k + 16 * chunk, bytes);
-          copy_lines(target + kTileBytes, v + 16 * chunk, bytes);
-        } else {
-          copy_bytes(target, k + 16 * chunk, bytes);
-          copy_bytes(target + kTileBytes, v + 16 * chunk, bytes);
-        }
-      }
     }
     commit_copies();
+  }
+
+  // Each 16 tokens lie in one page.
+  TK_DEVICE void copy_runs(uint32 tile) {
+    const int token = lane_index() / kLanesPerToken, chunk = lane_index() % kLanesPerToken;
+    const uint32 target = tile + offset_of(token, chunk);
+    const uint32 own_steps = plan_.steps_of_first_warp << threadIdx.y;
+#pragma unroll
+    for (int run = 0; run < kTokens; run += 16) {
+      const KeyPlace place = window_.find(next_key_ + run);
+      if (place.page < 0) {
+        met_bad_page_ = true;  // What the stage still holds is used, and the result replaced.
+        continue;
+      }
+      const char* k = p_.kv.k.address(uint32(place.page), place.token + token, head_) + 16 * chunk;
+      const char* v = p_.kv.v.address(uint32(place.page), place.token + token, head_) + 16 * chunk;
+#pragma unroll
+      for (int first = run; first < run + 16; first += kStep) {
+        if (own_steps >> first / kStep & 1) {
+          const uint32 to = (target ^ offset_of(first, 0) % kRowBytes) + first * kRowBytes;
+          copy_lines(to, k, kRowBytes);
+          copy_lines(to + kTileBytes, v, kRowBytes);
+        }
+        k += kStep * p_.kv.k.token_stride, v += kStep * p_.kv.v.token_stride;
+      }
+    }
+  }
+
+  // Each token is located by itself.
+  TK_DEVICE void copy_tokens(uint32 tile) {
+    const int chunk = lane_index() % kLanesPerToken;
+    const int own_key = next_key_ + lane_index() % kTokens;
+    const KeyPlace place = window_.find(own_key);
+    met_bad_page_ |= window_.holds(own_key) && place.page < 0;
+    const uint32 readable = __ballot_sync(kAllLanes, window_.holds(own_key) && place.page >= 0);
+    const auto k_row = uint64(p_.kv.k.address(place.page, place.token, head_));
+    const auto v_row = uint64(p_.kv.v.address(place.page, place.token, head_));
+#pragma unroll 2
+    for (int first = threadIdx.y * kStep; first < kTokens; first += blockDim.y * kStep) {
+      const int token = first + lane_index() / kLanesPerToken;
+      const uint32 target = tile + offset_of(token, chunk);
+      const int bytes = readable >> token & 1 ? p_.kv.head_size * p_.kv.element_size - 16 * chunk : 0;
+      const auto* k = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, k_row, token)) + 16 * chunk;
+      const auto* v = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, v_row, token)) + 16 * chunk;
+      if (plan_.is_aligned) {
+        copy_lines(target, k, bytes), copy_lines(target + kTileBytes, v, bytes);
+      } else {
+        copy_bytes(target, k, bytes), copy_bytes(target + kTileBytes, v, bytes);
+      }
+    }
   }
 
   // Both copy one chunk of every line of a row, of which `bytes` remain from `source` on.
@@ -145,13 +160,12 @@ class KvRing {
   }
 
   const AttentionParams& p_;
+  const RingPlan& plan_;
   const Piece& piece_;
+  PageWindow<kTokens> window_;
   const int head_;
   const uint32 memory_;
-  const int stages_;
-  const bool is_aligned_;
   int next_key_, stage_ = 0;
-  KeyPlace place_;
   bool met_bad_page_ = false;
 };
 

@@ -40,27 +40,46 @@ struct Merger {
 
 constexpr int kMergeThreads = 128;
 
-/// `job_blocks` blocks work on each MergeJob.
+/// For sequences that are cut by length, the lanes that share out the pieces for one vector.
+TK_INLINE int fixed_lanes_log2(const ScratchLayout& layout) {
+  int log2 = 0;
+  while (log2 < 5 && 16 << log2 < layout.piece_limit) ++log2;
+  return log2;
+}
+
+struct MergePlan {
+  SchedulePlan schedule;
+  Divisor job_blocks, row_vectors, rows;
+};
+
+/// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so the
+/// lengths are final, and the next kernel may start at once.
 static __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ AttentionParams p, Divisor job_blocks, Divisor row_vectors,
-                 Divisor rows) {
+    merge_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ MergePlan plan) {
   constexpr int kInFlight = 4;
+  const auto& [schedule, job_blocks, row_vectors, rows] = plan;
   const int index = job_blocks.divide(blockIdx.x);
   const int warp = ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
   const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
-  wait_for_previous_kernel();
   release_next_kernel();
-  const MergeJob job = *p.layout.job(p.scratch, index);
-  if (job.pieces < 2) return;
+  const MergeJob job = find_merge_job(p, schedule, index);
+  if (job.pieces < 2) return wait_for_previous_kernel();
 
-  const int lanes = 1 << job.lanes_log2, warp_vectors = kWarpSize >> job.lanes_log2;
-  const int first_piece = lane_index() >> (5 - job.lanes_log2);
-  for (int start = job.begin + warp * warp_vectors; start < job.end; start += warps * warp_vectors) {
+  const int vectors = int(p.layout.slot_rows) * row_vectors.value, each = ceil_div(vectors, job.parts);
+  const int end = min(vectors, (job.part + 1) * each);
+  // As many lanes on a vector as leave every vector of the job its own.
+  const int lanes_log2 = schedule.by_length ? fixed_lanes_log2(p.layout)
+                                            : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts), 1)), 5);
+  const int lanes = 1 << lanes_log2, warp_vectors = kWarpSize >> lanes_log2;
+  const int first_piece = lane_index() >> (5 - lanes_log2);
+  warm_up(p);
+  wait_for_previous_kernel();
+  for (int start = job.part * each + warp * warp_vectors; start < end; start += warps * warp_vectors) {
     const int vector = start + (lane_index() & (warp_vectors - 1));
     const int slot_row = row_vectors.divide(vector);
     const int column = 8 * (vector - slot_row * row_vectors.value);
     Merger merger;
-    for (int i = first_piece; i < job.pieces && vector < job.end; i += kInFlight * lanes) {
+    for (int i = first_piece; i < job.pieces && vector < end; i += kInFlight * lanes) {
       Array<Attended, kInFlight> parts;
       Array<float, kInFlight> lse;
 #pragma unroll
@@ -78,7 +97,7 @@ static __global__ void __launch_bounds__(kMergeThreads)
       for (int k = 0; k < kInFlight; ++k) merger.add(parts[k]);
     }
     merger.join_lanes(warp_vectors);
-    if (first_piece == 0 && vector < job.end) {
+    if (first_piece == 0 && vector < end) {
       const int head = rows.divide(slot_row);
       store_final(p, job.sequence, head, slot_row - head * p.rows, column, merger.result());
     }

@@ -66,10 +66,11 @@ struct AttentionParams {
   }
 
   /// With a draft mask and a window, `first` may be too early: see `first_seen`.
-  TK_INLINE Sequence sequence(int b) const {
-    const int64_t length = read_index(seq_lens, b);
-    const int64_t count = q_lens ? read_index(q_lens, b) : drafts;
-    const int64_t padding = seq_starts ? read_index(seq_starts, b) : 0;
+  template <class Read = ReadIndex>
+  TK_INLINE Sequence sequence(int b, Read read = {}) const {
+    const int64_t length = read(seq_lens, b);
+    const int64_t count = q_lens ? read(q_lens, b) : drafts;
+    const int64_t padding = seq_starts ? read(seq_starts, b) : 0;
     const bool is_valid = length >= 0 && length <= capacity && count >= 0 && count <= drafts &&
                           (length == 0 || length >= count);
     if (!is_valid || length == 0 || count == 0) return {b, 0, 0, 0, 0, is_valid};

@@ -5,21 +5,27 @@
 // batch invariance a sequence is cut by its own length, and a piece goes where its first tile lies.
 #pragma once
 
-#include <tvm_kernels/device/dependency.cuh>
-#include <tvm_kernels/device/global.cuh>
-
+#include "cuda/prologue.cuh"
 #include "ops/decode_attention/params.h"
 
 namespace tvm_kernels::cuda {
 
-using namespace device;
-
 struct SchedulePlan {
   int shares;
-  int least_share;       ///< In tiles.
-  Divisor share_blocks;  ///< The blocks that work on one share.
-  bool by_length;        ///< Whether sequences are cut by their own length.
-  bool merges;           ///< Whether any can be cut at all.
+  int least_share;  ///< In tiles.
+  int tile_log2;    ///< Of the tokens in a tile.
+  bool by_length;   ///< Whether sequences are cut by their own length.
+  bool merges;      ///< Whether any can be cut at all.
+
+  /// An empty sequence counts as a tile too, so that some worker writes its zeros.
+  TK_DEVICE int tiles_of(const Sequence& s) const {
+    return max(((s.end - 1) >> tile_log2) + 1 - (s.first >> tile_log2), 1);
+  }
+
+  /// In tiles, for a sequence that is cut by its length.
+  TK_DEVICE int piece_size(const ScratchLayout& layout, int tiles) const {
+    return layout.piece_tokens(tiles << tile_log2, layout.piece_limit) >> tile_log2;
+  }
 };
 
 struct Piece {
@@ -29,34 +35,38 @@ struct Piece {
   int slot;        ///< For its partial result, or -1 if it is the whole sequence.
 };
 
-/// A worker's pieces. Every warp of a block makes one, and they all agree.
-template <int kTokens>
+/// A part in merging the pieces of a sequence.
+struct MergeJob {
+  int sequence;
+  int pieces;      ///< Below 2, there is nothing to do.
+  int first_slot;  ///< Piece i > 0 is in `next_slot + i - 1`.
+  int next_slot;
+  int part, parts;
+};
+
+/// Reads an index that the previous kernel may still be writing. The value is good only as a hint,
+/// and stays out of L1, so that no later read can find it there.
+struct PeekIndex {
+  TK_DEVICE int64_t operator()(const Row& row, int64_t i) const {
+    const char* address = row.address(i);
+    if (row.dtype == DType::kInt32) return load<1, Cache::kL2Only>(reinterpret_cast<const int*>(address))[0];
+    return load<1, Cache::kL2Only>(reinterpret_cast<const int64_t*>(address))[0];
+  }
+};
+
+/// The pieces of one share. A whole warp makes it.
+template <class Read = ReadIndex>
 class Schedule {
  public:
-  /// Starts bringing what `Schedule` and the first pieces read into L2.
-  TK_DEVICE static void prefetch(const AttentionParams& p) {
-    const int64_t line = int64_t(blockIdx.x) * kWarpSize + lane_index();
-    if (threadIdx.y + threadIdx.z > 0) return;
-    if (line < p.batch) {
-      prefetch_l2(p.seq_lens.address(line));
-      if (p.seq_starts) prefetch_l2(p.seq_starts.address(line));
-    }
-    constexpr int kEntriesPerSector = 8;
-    const int sectors = ceil_div(p.kv.page_size.divide(p.capacity), kEntriesPerSector);
-    if (p.page_table && line < int64_t(sectors) * p.batch) {
-      prefetch_l2(p.pages_of(int(line) / sectors).address(int(line) % sectors * kEntriesPerSector));
-    }
-  }
-
-  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan) : p_(p), plan_(plan) {
+  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share)
+      : p_(p), plan_(plan), share_(share) {
     find_first_sequence();
-    if (plan.merges && !plan.by_length && leads()) p.layout.job(p.scratch, share())->pieces = 0;
   }
 
   TK_DEVICE bool next(Piece& piece) {
     while (index_ < p_.batch && cursor_ < limit()) {
-      const Sequence s = p_.sequence(index_);
-      const int tiles = tiles_of(s), origin = s.first / kTokens;
+      const Sequence s = p_.sequence(index_, Read{});
+      const int tiles = plan_.tiles_of(s), origin = s.first >> plan_.tile_log2;
       int begin = cursor_ - base_, end;
       const bool found = plan_.by_length ? cut_by_length(tiles, begin, end, piece.slot)
                                          : cut_by_share(tiles, begin, end, piece.slot);
@@ -64,24 +74,26 @@ class Schedule {
       if (end == tiles) ++index_, base_ += tiles;
       if (!found) continue;
       piece.sequence = s;
-      piece.first = p_.first_seen(s);
-      piece.begin = (origin + begin) * kTokens;
-      piece.end = (origin + end) * kTokens;
+      piece.first = kSame<Read, PeekIndex> ? s.first : p_.first_seen(s);
+      piece.begin = (origin + begin) << plan_.tile_log2;
+      piece.end = (origin + end) << plan_.tile_log2;
       return true;
     }
     return false;
   }
 
+  /// The shares that continue a sequence divide the merging of it. Call this in place of `next`.
+  TK_DEVICE MergeJob merge_job() const {
+    const int begin = cursor_ - base_;
+    if (index_ >= p_.batch || begin == 0) return {};
+    const int size = std::min<int64_t>(size_, INT32_MAX / 2);
+    const int part = ceil_div(begin, size) - 1, opener = share_ - part - 1;
+    const int parts = part + ceil_div(plan_.tiles_of(p_.sequence(index_)) - begin, size);
+    return {index_, parts + 1, plan_.shares + opener, opener + 1, part, parts};
+  }
+
  private:
-  // An empty sequence counts as a tile too, so that some worker writes its zeros.
-  TK_DEVICE static int tiles_of(const Sequence& s) {
-    return max(ceil_div(s.end, kTokens) - s.first / kTokens, 1);
-  }
-  TK_DEVICE int share() const { return plan_.share_blocks.divide(blockIdx.x); }
-  TK_DEVICE int64_t limit() const { return (share() + 1) * size_; }
-  TK_DEVICE bool leads() const {
-    return blockIdx.x == share() * plan_.share_blocks.value && thread_index() == 0;
-  }
+  TK_DEVICE int64_t limit() const { return (share_ + 1) * size_; }
 
   // A 32-way search: each lane adds up a run of sequences, and one run is searched again.
   TK_DEVICE void find_first_sequence() {
@@ -90,7 +102,7 @@ class Schedule {
       const int run = ceil_div(count, kWarpSize), stop = min((lane + 1) * run, count);
       int64_t own = 0;
 #pragma unroll 4
-      for (int i = lane * run; i < stop; ++i) own += tiles_of(p_.sequence(index_ + i));
+      for (int i = lane * run; i < stop; ++i) own += plan_.tiles_of(p_.sequence(index_ + i, Read{}));
       int64_t through = own;
 #pragma unroll
       for (int step = 1; step < kWarpSize; step *= 2) {
@@ -100,7 +112,7 @@ class Schedule {
       if (size_ == 0) {
         const uint64_t total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
         size_ = std::max<int64_t>(ceil_div<uint64_t>(total, plan_.shares), plan_.least_share);
-        cursor_ = share() * size_;
+        cursor_ = share_ * size_;
       }
       const int owner = __ffs(__ballot_sync(kAllLanes, base_ + through > cursor_)) - 1;
       if (owner < 0) {
@@ -115,53 +127,34 @@ class Schedule {
   }
 
   // A share has at most one piece that continues a sequence, and one that leaves its own unfinished.
-  // The shares that continue a sequence also divide the merging of it.
   TK_DEVICE bool cut_by_share(int tiles, int begin, int& end, int& slot) const {
     end = std::min<int64_t>(limit() - base_, tiles);
-    slot = begin > 0 ? share() : end < tiles ? plan_.shares + share() : -1;
-    if (begin > 0 && leads()) {
-      const int size = std::min<int64_t>(size_, INT32_MAX / 2);
-      const int part = ceil_div(begin, size) - 1, parts = part + ceil_div(tiles - begin, size);
-      const int opener = share() - part - 1, each = ceil_div(vectors(), parts);
-      *p_.layout.job(p_.scratch, share()) = {
-          index_,      parts + 1,                        plan_.shares + opener,    opener + 1,
-          part * each, min(vectors(), (part + 1) * each), min(31 - __clz(parts), 5)};
-    }
+    slot = begin > 0 ? share_ : end < tiles ? plan_.shares + share_ : -1;
     return true;
   }
 
   TK_DEVICE bool cut_by_length(int tiles, int& begin, int& end, int& slot) const {
-    const ScratchLayout& layout = p_.layout;
-    const int size = layout.piece_tokens(tiles * kTokens, layout.piece_limit) / kTokens;
-    const int pieces = ceil_div(tiles, size), index = ceil_div(begin, size);
-    const int first_slot = index_ * layout.max_pieces;
+    const int size = plan_.piece_size(p_.layout, tiles), index = ceil_div(begin, size);
     begin = min(index * size, tiles);
     end = min(begin + size, tiles);
-    slot = pieces > 1 ? first_slot + index : -1;
-    if (begin == 0 && plan_.merges && leads()) {
-      *layout.job(p_.scratch, index_) = {index_, pieces,    first_slot,         first_slot + 1,
-                                         0,      vectors(), lanes_log2(layout)};
-    }
+    slot = tiles > size ? index_ * p_.layout.max_pieces + index : -1;
     return begin < end && base_ + begin < limit();
   }
 
-  TK_DEVICE int vectors() const { return int(p_.layout.slot_rows) * (p_.kv.head_size / 8); }
-
- public:
-  /// For sequences that are cut by length: a lane merges at most 8 pieces.
-  TK_INLINE static int lanes_log2(const ScratchLayout& layout) {
-    int log2 = 0;
-    while (8 << log2 < layout.piece_limit) ++log2;
-    return log2;
-  }
-
- private:
   const AttentionParams& p_;
   const SchedulePlan& plan_;
+  const int share_;
   int index_ = 0;       // The current sequence,
   int64_t base_ = 0;    // and its first tile on the line.
   int64_t cursor_ = 0;  // The next tile to hand out.
   int64_t size_ = 0;    // Of a share.
 };
+
+/// The job of the `index`th share, or with cuts by length, of that sequence.
+TK_DEVICE MergeJob find_merge_job(const AttentionParams& p, const SchedulePlan& plan, int index) {
+  if (!plan.by_length) return Schedule(p, plan, index).merge_job();
+  const int tiles = plan.tiles_of(p.sequence(index)), first_slot = index * p.layout.max_pieces;
+  return {index, ceil_div(tiles, plan.piece_size(p.layout, tiles)), first_slot, first_slot + 1, 0, 1};
+}
 
 }  // namespace tvm_kernels::cuda

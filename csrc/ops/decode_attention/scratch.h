@@ -10,16 +10,6 @@
 
 namespace tvm_kernels {
 
-/// One block's part in merging a sequence, written by the kernel that cut it.
-struct alignas(16) MergeJob {
-  int sequence;
-  int pieces;      ///< Below 2, there is nothing to do.
-  int first_slot;  ///< Piece i > 0 is in `next_slot + i - 1`.
-  int next_slot;
-  int begin, end;  ///< The vectors of 8 outputs to produce.
-  int lanes_log2;  ///< Of the lanes that share out the pieces for one vector.
-};
-
 struct ScratchLayout {
   /// Pieces start at multiples of this many tokens, which every kernel's tile divides.
   static constexpr int kAlignment = 32;
@@ -29,7 +19,7 @@ struct ScratchLayout {
   int least_piece;  ///< In tokens. A shorter one would cost too much in partial results.
   int piece_limit;  ///< Per sequence, of any length.
   int max_pieces;   ///< Per sequence that fits the page table.
-  int64_t slots, jobs;
+  int64_t slots;
   int64_t slot_rows;
   int head_size;
 
@@ -38,7 +28,7 @@ struct ScratchLayout {
     // Enough workers to fill any GPU, unless their partial results would pass 32 MiB.
     constexpr int64_t kWorkers = 2048, kFloats = 1 << 22;
     // Enough workers on a single sequence to keep memory busy.
-    constexpr int64_t kWorkersPerSequence = 256;
+    constexpr int64_t kWorkersPerSequence = 480;
     kv_heads = std::max<int64_t>(kv_heads, 1);
     ScratchLayout s{.slot_rows = drafts * q_heads, .head_size = int(head_size)};
     const int64_t slot_floats = std::max<int64_t>(s.slot_rows * head_size, 1);
@@ -46,8 +36,7 @@ struct ScratchLayout {
     s.least_piece = std::clamp<int64_t>(64 * (s.slot_rows / kv_heads), 256, 1024);
     s.piece_limit = std::max<int64_t>(kWorkersPerSequence / kv_heads, 4);
     s.max_pieces = std::clamp<int64_t>(ceil_div<int64_t>(capacity, s.least_piece), 1, s.piece_limit);
-    s.jobs = !batch_invariant ? s.max_shares : s.max_pieces > 1 ? batch : 0;
-    s.slots = s.jobs * (batch_invariant ? s.max_pieces : 2);
+    s.slots = !batch_invariant ? 2 * s.max_shares : s.max_pieces > 1 ? batch * s.max_pieces : 0;
     return s;
   }
 
@@ -56,18 +45,15 @@ struct ScratchLayout {
     return std::max(least_piece, round_up(ceil_div(tokens, limit), kAlignment));
   }
 
-  // Jobs come first, then outputs, then lse.
-  TK_INLINE MergeJob* job(char* scratch, int64_t index) const {
-    return reinterpret_cast<MergeJob*>(scratch) + index;
-  }
+  // Outputs come first, then lse.
   TK_INLINE float* output(char* scratch, int64_t slot, int64_t row) const {
-    return reinterpret_cast<float*>(job(scratch, jobs)) + (slot * slot_rows + row) * head_size;
+    return reinterpret_cast<float*>(scratch) + (slot * slot_rows + row) * head_size;
   }
   TK_INLINE float* lse(char* scratch, int64_t slot, int64_t row) const {
     return output(scratch, slots, 0) + slot * slot_rows + row;
   }
   int64_t bytes() const {
-    return jobs * sizeof(MergeJob) + slots * slot_rows * (head_size + 1) * sizeof(float);
+    return slots * slot_rows * (head_size + 1) * sizeof(float);
   }
 };
 

@@ -12,16 +12,19 @@
 
 namespace tvm_kernels::cuda {
 
-constexpr int kMaxBlockWarps = 4;
+constexpr int kMaxRingWarps = 4;
 
-/// threadIdx.y runs over the warps that share a ring and divide its query rows, and threadIdx.z
-/// over rings. A ring serves a unit: a KV head, and as many of its rows as those warps hold.
+/// A multiprocessor holds one block, so that no carve-out of shared memory left by an earlier kernel
+/// can push part of the grid into a second wave. threadIdx.y runs over the warps that share a ring
+/// and divide its query rows, and threadIdx.z over rings. A ring is a worker on one unit: a KV head,
+/// and as many of its rows as those warps hold.
 struct TensorCorePlan {
   SchedulePlan schedule;
-  Divisor units_per_head;
-  int stages;
+  RingPlan ring;
+  Divisor units, units_per_head;
+  Divisor neighbours;  ///< Consecutive workers in one block, which read the same pages together.
   int ring_bytes;
-  bool is_aligned;
+  int prefetched_tokens, prefetch_step;
 };
 
 /// Floats that a warp needs to hand on its results, which it does through the ring's memory.
@@ -39,6 +42,14 @@ class WarpAttention {
       : p_(p), piece_(piece), head_(head), first_row_(first_row) {
     fill(reference_, -FLT_MAX);
     load_queries();
+  }
+
+  /// The first use of the queries, whose loads the constructor only starts.
+  TK_DEVICE void prepare_queries() {
+    if (kIsNarrow && p_.q.dtype == DType::kBFloat16) {
+#pragma unroll
+      for (int n = 0; n < kRowTiles; ++n) convert_queries(n);
+    }
   }
 
   TK_DEVICE void attend(int first_key, typename Ring::Matrix k, typename Ring::Matrix v) {
@@ -121,10 +132,6 @@ class WarpAttention {
         gather([&](int channel) { return at(channel) | uint32(at(channel + 1)) << 16; });
       }
     }
-    if (kIsNarrow && p_.q.dtype == DType::kBFloat16) {
-#pragma unroll
-      for (int n = 0; n < kRowTiles; ++n) convert_queries(n);
-    }
   }
 
   // From bfloat16 to float16, which is exact once a power of two has brought a row into range.
@@ -164,17 +171,20 @@ class WarpAttention {
   }
 
   TK_DEVICE Scores multiply_keys(typename Ring::Matrix k) const {
-    Scores scores{};
+    // A single fragment would be one long chain of dependent products.
+    constexpr int kChains = kKeyBlocks * kRowTiles == 1 ? 2 : 1;
+    Scores chains[kChains] = {};
 #pragma unroll
     for (int m = 0; m < kKeyBlocks; ++m) {
       each_fragment<false>(k, m, [&](int block, const FragmentA& keys) {
 #pragma unroll
         for (int n = 0; n < kRowTiles; ++n) {
-          mma<Operand>(scores.fragments[m][n], keys, queries_[n][block]);
+          mma<Operand>(chains[block % kChains].fragments[m][n], keys, queries_[n][block]);
         }
       });
     }
-    return scores;
+    if constexpr (kChains == 2) chains[0].fragments += chains[1].fragments;
+    return chains[0];
   }
 
   TK_DEVICE void mask(Scores& scores, int first_key) const {
@@ -247,41 +257,47 @@ class WarpAttention {
   PerColumn exact_sum_{};
 };
 
-/// The blocks of the largest size that a multiprocessor's registers are to hold.
-constexpr int resident_blocks(int head_size, int row_tiles) {
-  return head_size * row_tiles <= 256 ? 3 : 2;
-}
+/// The most warps whose registers a multiprocessor holds.
+constexpr int most_warps(int head_size, int row_tiles) { return head_size * row_tiles <= 256 ? 12 : 8; }
 
 template <class T, int kHeadSize, int kRowTiles>
-__global__ void __launch_bounds__(kMaxBlockWarps* kWarpSize, resident_blocks(kHeadSize, kRowTiles))
+__global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 1)
     tensor_core_kernel(const __grid_constant__ AttentionParams p,
                        const __grid_constant__ TensorCorePlan plan) {
   using Attention = WarpAttention<T, kHeadSize, kRowTiles>;
   using Ring = typename Attention::Ring;
   extern __shared__ __align__(128) char rings[];
   char* memory = rings + threadIdx.z * plan.ring_bytes;
-  const Divisor& share_blocks = plan.schedule.share_blocks;
-  const int block = blockIdx.x - share_blocks.divide(blockIdx.x) * share_blocks.value;
-  const int unit = block * blockDim.z + threadIdx.z, head = plan.units_per_head.divide(unit);
+  // The first shares, which alone have work when sequences are short, lie in different blocks.
+  const int round = plan.neighbours.divide(threadIdx.z);
+  const int worker = (round * (gridDim.x - 1) + blockIdx.x) * plan.neighbours.value + threadIdx.z;
+  const int share = plan.units.divide(worker), unit = worker - share * plan.units.value;
+  const int head = plan.units_per_head.divide(unit);
   const int warp = (unit - head * plan.units_per_head.value) * blockDim.y + threadIdx.y;
-  Schedule<Ring::kTokens>::prefetch(p);
+  if (share >= plan.schedule.shares) return;
+  if (warp == 0 && plan.prefetched_tokens > 0) prefetch_share(p, plan.schedule, share, head, plan.prefetched_tokens, plan.prefetch_step);
+  warm_up(p);
   wait_for_previous_kernel();
+#ifndef TK_LATE
   release_next_kernel();
+#endif
 
-  Schedule<Ring::kTokens> schedule(p, plan.schedule);
+  Schedule schedule(p, plan.schedule, share);
   for (Piece piece; schedule.next(piece);) {
-    Ring ring(p, piece, head, shared_address(memory), plan.stages, plan.is_aligned);
+    Ring ring(p, plan.ring, piece, head, shared_address(memory));
     Attention attention(p, piece, head, warp * 8 * kRowTiles);
+    ring.start();
+    attention.prepare_queries();
 #pragma unroll 1
     for (int key = piece.begin; key < piece.end; key += Ring::kTokens) {
       typename Ring::Matrix k, v;
       ring.advance(k, v);
       attention.attend(key, k, v);
     }
-    __syncthreads();
+    Ring::sync();
     float* staging = reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles);
     attention.store(staging, ring.met_bad_page() || !piece.sequence.is_valid);
-    __syncthreads();
+    Ring::sync();
   }
 }
 

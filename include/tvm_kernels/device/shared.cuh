@@ -10,6 +10,12 @@ TK_DEVICE uint32 shared_address(const void* pointer) {
   return uint32(__cvta_generic_to_shared(pointer));
 }
 
+/// A barrier for `warps` whole warps of a block. Each such group has its own `id`, from 0 to 15;
+/// `__syncthreads` uses 0.
+TK_DEVICE void sync_warps(int id, int warps) {
+  asm volatile("barrier.sync.aligned %0, %1;" ::"r"(id), "r"(warps * kWarpSize) : "memory");
+}
+
 /// N elements at `address`, which is aligned to their size or to 16 bytes, whichever is less.
 template <class T, int N>
 TK_DEVICE Array<T, N> load_shared(uint32 address) {

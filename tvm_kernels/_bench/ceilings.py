@@ -1,0 +1,44 @@
+"""How fast the memory is: a copy, and a kernel that only reads."""
+
+import functools
+
+import torch
+
+import tvm_kernels as tk
+
+from .case import Call
+
+_THREADS, _VECTORS = 256, 4
+
+_READ = f"""
+#include <tvm_kernels/device/global.cuh>
+using namespace tvm_kernels::device;
+
+__global__ void read(const int* data, int* sink, long vectors) {{
+  Array<int, 4> sum{{}};
+#pragma unroll
+  for (int k = 0; k < {_VECTORS}; ++k) {{
+    const long i = (long(blockIdx.x) * {_VECTORS} + k) * {_THREADS} + threadIdx.x;
+    sum += load<4, Cache::kReadOnly>(data + 4 * min(i, vectors - 1));
+  }}
+  if ((sum[0] ^ sum[1]) == 1 && (sum[2] ^ sum[3]) == 2) *sink = 0;  // Keeps the loads.
+}}
+"""
+
+
+def _words(count: int, device: str) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (count,), dtype=torch.int32, device=device)
+
+
+def copy(size: int, device: str) -> Call:
+    source = _words(size // 8, device)
+    return functools.partial(torch.zeros_like(source).copy_, source)
+
+
+def read(size: int, device: str) -> Call:
+    kernel, vectors = tk.compile_kernel(_READ, "read"), size // 16
+    arguments = (_words(4 * vectors, device), _words(1, device), vectors)
+    return functools.partial(kernel, *arguments, grid=-(-vectors // (_THREADS * _VECTORS)), block=_THREADS)
+
+
+CEILINGS = {"copy": copy, "read": read}

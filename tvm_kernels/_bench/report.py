@@ -1,0 +1,94 @@
+"""Results as a table, as JSON and as a chart."""
+
+import dataclasses
+import itertools
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from .case import MB, OURS, Result
+
+#: The targets that hold for a set of cases together: the geometric mean over the fastest peer.
+_MEANS = {
+    "streaming operators below 64 MB": (
+        1.2,
+        lambda r: r.group in ("norm", "gate", "layer op") and r.bytes < 64 * MB,
+    ),
+    "decode bfloat16": (1.05, lambda r: r.group == "decode bfloat16"),
+    "decode float8": (1.2, lambda r: r.group == "decode float8"),
+}
+_VERDICTS = {True: "holds", False: "**missed**", None: "-"}
+
+
+def _time(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:.{2 if microseconds < 10 else 1 if microseconds < 1000 else 0}f}"
+
+
+def _row(result: Result, names: Sequence[str]) -> list[str]:
+    def cell(name: str) -> str:
+        failure = result.failures.get(name, "")
+        return "absent" if failure.startswith("not") else "failed" if failure else _time(result.times.get(name))
+
+    ratio, share = result.ratio("peers"), result.ratio("ceiling")
+    return [
+        result.name,
+        *map(cell, names),
+        "-" if ratio is None else f"{ratio:.2f} ({result.fastest_peer})",
+        "-" if share is None else f"{share:.1%}",
+        _VERDICTS[result.holds],
+    ]
+
+
+def _markdown(rows: list[list[str]]) -> Iterator[str]:
+    columns = [column for column in zip(*rows, strict=True) if set(column[1:]) != {"-"}]
+    widths = [max(map(len, column)) for column in columns]
+    head, *body = zip(*columns, strict=True)
+    for cells in (head, ["-" * width for width in widths], *body):
+        yield f"| {' | '.join(c.ljust(w) for c, w in zip(cells, widths, strict=True))} |"
+
+
+def table(results: Sequence[Result]) -> Iterator[str]:
+    for group, run in itertools.groupby(results, lambda result: result.group):
+        own = list(run)
+        names = list({n: 0 for r in own for n in (OURS, *r.times, *r.failures) if n != "ceiling"})
+        head = [f"{group}, µs", *names, "speed-up over the fastest peer", "of ceiling", "target"]
+        yield from _markdown([head, *(_row(result, names) for result in own)])
+        yield ""
+    for title, (target, is_member) in _MEANS.items():
+        ratios = [ratio for r in results if is_member(r) and (ratio := r.ratio("peers"))]
+        if ratios:
+            mean = statistics.geometric_mean(ratios)
+            verdict = _VERDICTS[mean >= target]
+            yield f"- {title}: {mean:.2f} in geometric mean of {len(ratios)}; {target} {verdict}"
+    for name, failure in dict.fromkeys(item for r in results for item in r.failures.items()):
+        yield f"- {name}: {failure}"
+
+
+def write_json(results: Sequence[Result], setup: dict[str, str], path: Path) -> None:
+    entries = [{**dataclasses.asdict(result), "holds": result.holds} for result in results]
+    path.write_text(json.dumps({"setup": setup, "results": entries}, indent=1) + "\n")
+
+
+def plot(results: Sequence[Result], title: str, path: Path) -> None:
+    """One dot per case: our speed over its fastest peer's."""
+    from matplotlib.figure import Figure
+
+    groups: dict[str, list[float]] = {}
+    for result in results:
+        if ratio := result.ratio("peers"):
+            groups.setdefault(result.group, []).append(ratio)
+    figure = Figure(figsize=(8, 1.3 + 0.4 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    axes.axvline(1, color="black", linewidth=0.8)
+    for y, ratios in enumerate(groups.values()):
+        axes.scatter(ratios, [y] * len(ratios), color="tab:blue", alpha=0.45, linewidths=0)
+        axes.scatter(statistics.geometric_mean(ratios), y, color="tab:red", marker="|", s=300)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(range(len(groups)), list(groups))
+    axes.set_ylim(len(groups) - 0.5, -0.6)
+    axes.set(title=title, xlabel="speed over the fastest peer (a dot per case, a bar at the geometric mean)")
+    figure.savefig(path, dpi=110)
