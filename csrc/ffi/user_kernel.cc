@@ -92,10 +92,10 @@ void launch(Call& call, cuda::UserKernel& kernel, const std::vector<Parameter>& 
 
 // Returns the function that launches, and the one that only checks.
 ffi::Array<ffi::Function> bind(std::string name, std::string symbol, ffi::Map<int, ffi::Bytes> cubins,
-                               ffi::Array<ffi::Tuple<std::string, std::string, int, bool>> signature) {
+                               ffi::Array<ffi::Tuple<ffi::String, ffi::String, int, bool>> signature) {
   std::vector<Parameter> parameters;
   for (const auto& entry : signature) {
-    parameters.push_back({entry.get<0>(), dtype_named(entry.get<1>()), entry.get<2>(), entry.get<3>()});
+    parameters.push_back({entry.get<0>(), dtype_named(std::string(entry.get<1>())), entry.get<2>(), entry.get<3>()});
   }
   const int arrays = std::ranges::count_if(parameters, [](const Parameter& p) { return p.alignment; });
   if (arrays < 1 || arrays > kMaxArrays || parameters.size() > kMaxParameters) {

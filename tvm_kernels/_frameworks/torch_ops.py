@@ -4,6 +4,7 @@ The default overload returns new tensors. The overload `into` takes the outputs 
 and returns nothing. An operator that updates an input has only that form, as its default.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -143,6 +144,19 @@ def _register_functional(op: Operator) -> None:
     )
 
 
+@functools.cache
+def _give_inductor_storage_offsets() -> None:
+    """Inductor rebuilds a written view from its base, but has no lowering for a symbolic offset, and
+    takes it as 0: a write to `kv[:, 1]` would land on `kv[:, 0]`."""
+    from torch._inductor.lowering import register_lowering
+    from torch._inductor.virtualized import V
+
+    @register_lowering(torch.ops.aten.sym_storage_offset.default, type_promotion_kind=None)
+    def storage_offset(_: Any) -> Any:
+        offset = V.graph.current_node.meta["val"]
+        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
+
+
 def _register_mutating(op: Operator) -> None:
     count, end = len(op.inputs), len(op.inputs) + len(op.outputs)
 
@@ -156,6 +170,8 @@ def _register_mutating(op: Operator) -> None:
 
     def fake(*args: Any) -> None:
         _check_shapes(op, *split(args))
+        if any(x is not None and isinstance(x.storage_offset(), torch.SymInt) for x in args[:end]):
+            _give_inductor_storage_offsets()
 
     name = op.name if op.updated else f"{op.name}.into"
     _define(name, _schema(op, with_outputs=True), real, fake)

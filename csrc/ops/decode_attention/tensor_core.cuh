@@ -258,7 +258,7 @@ class WarpAttention {
 };
 
 /// The most warps whose registers a multiprocessor holds.
-constexpr int most_warps(int head_size, int row_tiles) { return head_size * row_tiles <= 256 ? 12 : 8; }
+constexpr int most_warps(int head_size, int row_tiles) { return head_size * row_tiles <= 128 ? 12 : 8; }
 
 template <class T, int kHeadSize, int kRowTiles>
 __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 1)

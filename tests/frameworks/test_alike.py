@@ -1,0 +1,65 @@
+"""What all frameworks have in common."""
+
+import subprocess
+import sys
+
+import hosts
+import numpy as np
+import pytest
+from calls import Sample, every_operator
+from harness import assert_same_bits, fetch, normal
+
+import tvm_kernels as tk
+
+
+@every_operator
+def test_same_bits_from_every_framework(host, get_host, name):
+    sample, other = Sample(name), get_host(f"torch-{host.device}")
+    assert_same_bits(*(fetch(h, sample.function(*sample.on(h))) for h in (host, other)))
+
+
+@pytest.mark.parametrize("other", hosts.ON_CPU)
+def test_arguments_may_come_from_different_frameworks(get_host, other, rng):
+    x, weight = normal(rng, (3, 64), "bfloat16"), normal(rng, 64, "bfloat16")
+    for first in ("numpy-cpu", "torch-cpu", "jax-cpu"):
+        host = get_host(first)
+        y = tk.rms_norm(host.put(x), get_host(other).put(weight))
+        assert isinstance(y, host.array_type)
+        assert_same_bits(host.get(y), tk.rms_norm(x, weight))
+
+
+def test_read_only_and_mapped_arrays(tmp_path, rng):
+    x = normal(rng, (3, 64), "float16")
+    np.save(tmp_path / "x.npy", x)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    assert_same_bits(tk.rms_norm(mapped), tk.rms_norm(x))
+    with pytest.raises(ValueError, match="rms_norm: out is read-only"):
+        tk.rms_norm(x, out=mapped)
+
+
+@every_operator
+def test_arrays_misaligned_for_their_elements(name):
+    def shifted(array):
+        moved = np.ndarray(array.shape, array.dtype, np.empty(array.nbytes + 1, np.uint8), 1)
+        moved[...] = array
+        return moved
+
+    sample = Sample(name, "float32")
+    assert_same_bits(sample.function(*map(shifted, sample.arrays)), sample.function(*sample.arrays))
+
+
+def test_import_loads_no_framework():
+    script = "import sys, tvm_kernels; print(sorted({'torch', 'jax', 'cupy'} & {*sys.modules}))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_explain_runs_nothing(host, rng):
+    x = host.put(normal(rng, (3, 64), "float16"))
+    assert tk.explain(tk.rms_norm, x).startswith(f"rms_norm: {host.device} ")
+    assert tk.explain("rms_norm", x=x) == tk.explain(tk.rms_norm, x)
+    if host.is_mutable:
+        out = host.poisoned((3, 64), "float16")
+        tk.explain(tk.rms_norm, x, out=out)
+        assert np.isnan(host.get(out)).all()
+    with pytest.raises(ValueError, match="rms_norm: eps is -1"):
+        tk.explain(tk.rms_norm, x, eps=-1)

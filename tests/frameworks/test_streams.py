@@ -1,0 +1,158 @@
+"""Streams, graphs and the kinds of CUDA memory."""
+
+import numpy as np
+import pytest
+from calls import Sample, every_operator
+from harness import assert_same_bits, fetch, normal
+from paged import paged
+
+import tvm_kernels as tk
+from tvm_kernels import _reference
+
+pytestmark = pytest.mark.gpu
+
+SLOW_COPY = """
+__global__ void slow_copy(const void* from, void* to, long bytes) {
+  for (const long start = clock64(); clock64() - start < 20000000;) {}
+  for (long i = threadIdx.x; i < bytes; i += blockDim.x) ((char*)to)[i] = ((const char*)from)[i];
+}"""
+
+# It lets the next kernel start long before it writes.
+LATE_COPY = "#include <tvm_kernels/device/dependency.cuh>\n" + SLOW_COPY.replace(
+    "  for (const", "  tvm_kernels::device::release_next_kernel();\n  for (const"
+)
+
+
+@pytest.fixture(params=["torch", "cupy"])
+def streaming(request, get_host):
+    """A host, and a context that makes a new stream current."""
+    host = get_host(f"{request.param}-cuda")
+    if request.param == "cupy":
+        return host, lambda: host.cupy.cuda.Stream(non_blocking=True)
+    return host, lambda: host.torch.cuda.stream(host.torch.cuda.Stream())
+
+
+def capture(host, function):
+    """(results, replay). The current stream is not the default one."""
+    if hasattr(host, "torch"):
+        graph = host.torch.cuda.CUDAGraph()
+        with host.torch.cuda.graph(graph):
+            return function(), graph.replay
+    stream = host.cupy.cuda.get_current_stream()
+    stream.begin_capture()
+    results = function()
+    return results, stream.end_capture().launch
+
+
+@every_operator
+def test_ordered_with_the_current_stream(streaming, nvrtc, name):
+    (host, new_stream), sample = streaming, Sample(name)
+    expected = fetch(host, sample.function(*sample.on(host)))
+    with new_stream():
+        arrays, first = sample.on(host), host.put(sample.arrays[0])
+        arrays[0] = host.poisoned(first.shape, sample.arrays[0].dtype.name)
+        tk.compile_kernel(SLOW_COPY, "slow_copy")(first, arrays[0], first.nbytes, grid=1, block=256)
+        assert_same_bits(fetch(host, sample.function(*arrays)), expected)
+
+
+@every_operator
+def test_nothing_is_read_before_the_dependency_wait(get_host, nvrtc, name):
+    host, sample, copy = get_host("torch-cuda"), Sample(name), tk.compile_kernel(LATE_COPY, "slow_copy")
+    if name == "fused_rms_norm":
+        sample.keys.append("static_scale"), sample.arrays.append(np.array([0.02], np.float32))
+    expected = fetch(host, sample.function(*sample.on(host)))
+    for i, values in enumerate(sample.arrays):
+        arrays, source = sample.on(host), host.put(values)
+        arrays[i] = host.poisoned(values.shape, values.dtype.name)
+        copy(source, arrays[i], values.nbytes, grid=1, block=256)
+        assert_same_bits(fetch(host, sample.function(*arrays)), expected)
+
+
+@every_operator
+def test_a_replay_sees_new_inputs(streaming, name):
+    (host, new_stream), sample = streaming, Sample(name)
+    with new_stream():
+        expected = fetch(host, sample.function(*sample.on(host)))
+        arrays = [host.put(np.zeros_like(array)) for array in sample.arrays]
+        results, replay = capture(host, lambda: sample.function(*arrays))
+        sources = sample.on(host)
+        for target, source in zip(arrays, sources, strict=True):
+            target[...] = source
+        replay()
+        assert_same_bits(fetch(host, results), expected)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
+def test_one_graph_while_sequences_grow_come_and_go(get_host, stored, rng):
+    host = get_host("torch-cuda")
+    q, (k, v, table, lengths) = normal(rng, (6, 8, 128), "bfloat16"), paged(rng, [3000] * 6, 2, 128, stored)
+    arrays = [host.put(array) for array in (q, k, v, table, lengths)]
+    tk.decode_attention(*arrays)
+    results, replay = capture(host, lambda: tk.decode_attention(*arrays, return_lse=True))
+    lengths[:] = 0
+    for step in range(40):
+        lengths += lengths > 0
+        lengths[step % 6] = rng.choice([0, 1, 15, 500, 2900])
+        table = table[rng.permutation(6)]
+        arrays[3].copy_(host.put(table)), arrays[4].copy_(host.put(lengths))
+        replay()
+        expected = _reference.decode_attention(q, k, v, table, lengths, return_lse=True)
+        _reference.check(fetch(host, results), expected)
+
+
+def test_a_chain_of_dependent_launches_repeats(get_host, rng):
+    host = get_host("torch-cuda")
+    x, weight = (host.put(normal(rng, shape, "bfloat16")) for shape in ((2, 1024), 1024))
+    k, v, table, lengths = map(host.put, paged(rng, [700, 90], 8, 128, "bfloat16"))
+    slots, angles = table[:, 0] * 16, host.put(normal(rng, (2, 64), "float32"))
+
+    def chain(wait=lambda result: result):
+        h = total = x
+        for _ in range(6):
+            h, total = wait(tk.add_rms_norm(h, total, weight))
+            heads = h.view(2, 8, 128)
+            q, *_ = wait(tk.rope_append_kv(heads, heads, heads, angles, angles, None, k, v, slots))
+            o = wait(tk.decode_attention(q, k, v, table, lengths))
+            h = wait(tk.gated_activation(o.view(2, -1), total))
+        return h
+
+    expected = chain(lambda result: (host.torch.cuda.synchronize(), result)[1])
+    result, replay = capture(host, chain)
+    differences = host.torch.zeros((), device="cuda")
+    for _ in range(3000):
+        replay()
+        differences += (result != expected).sum()
+    assert differences == 0
+
+
+def test_cupy_results_come_from_its_pool(get_host):
+    cupy = get_host("cupy-cuda").cupy
+    x, pool = cupy.ones((4, 1024), "f"), cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        y = tk.rms_norm(x)
+    assert pool.used_bytes() == y.nbytes
+
+
+def test_managed_memory_is_cuda_and_pinned_is_cpu(get_host, rng):
+    host, torch, values = get_host("cupy-cuda"), get_host("torch-cuda").torch, normal(rng, (4, 64), "float32")
+    with host.cupy.cuda.using_allocator(host.cupy.cuda.malloc_managed):
+        managed = host.put(values)
+    assert_same_bits(host.get(tk.rms_norm(managed, host.put(values[0]))), host.get(tk.rms_norm(*map(host.put, (values, values[0])))))
+    pinned = torch.from_numpy(values).pin_memory()
+    assert_same_bits(tk.rms_norm(pinned, values[0]).numpy(), tk.rms_norm(values, values[0]))
+
+
+def test_mixed_devices_are_refused(get_host):
+    torch = get_host("torch-cuda").torch
+    with pytest.raises(ValueError, match=r"rms_norm: weight is on cpu, expected cuda:0"):
+        tk.rms_norm(torch.ones(2, 8, device="cuda"), torch.ones(8))
+
+
+def test_arrays_on_another_gpu(get_host, rng):
+    host = get_host("torch-cuda")
+    if host.torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    x = host.put(normal(rng, (4, 64), "float32"))
+    y = tk.rms_norm(x.to("cuda:1"))
+    assert y.device.index == 1 and host.torch.cuda.current_device() == 0
+    assert_same_bits(host.get(y), host.get(tk.rms_norm(x)))
