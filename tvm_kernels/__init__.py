@@ -1,6 +1,8 @@
 """Fused inference kernels for CUDA and the CPU, on PyTorch, JAX, CuPy and NumPy arrays."""
 
+import importlib as _importlib
 import sys as _sys
+from types import ModuleType as _ModuleType
 
 from ._explain import explain
 from ._library import cmake_dir, get_num_threads, include_dir, library_path, set_num_threads
@@ -46,3 +48,10 @@ __all__ = [
 # A saved PyTorch program needs torch.ops.tvm_kernels before any tensor has come this way.
 if _sys.modules.get("torch") is not None:
     from ._frameworks import torch_ops as _torch_ops  # noqa: F401
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """The modules that import a framework wait for their first use."""
+    if name in ("integrations", "nn"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -12,6 +12,13 @@
 #define TK_INLINE inline __attribute__((always_inline))
 #endif
 
+/// Keeps a rare loop small on the GPU, where it would crowd the instruction cache.
+#ifdef __CUDA_ARCH__
+#define TK_NO_UNROLL _Pragma("unroll 1")
+#else
+#define TK_NO_UNROLL
+#endif
+
 namespace tvm_kernels {
 
 template <class Int>

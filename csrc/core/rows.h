@@ -1,6 +1,7 @@
 // How kernels see arrays that are handled row by row, whatever their rank and strides.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/dtype.h"
 
 namespace tvm_kernels {
@@ -15,12 +16,26 @@ struct RowIndex {
   bool flat;  ///< Only the first is in use.
 };
 
+/// The same in 32 bits, for a compact space.
+struct CompactIndex {
+  uint32_t at[kRowAxes - 1];
+};
+
 /// The rows that all arrays of a call have in common.
 struct RowSpace {
   int64_t count;
   int64_t width;
   int axes;
   int64_t extent[kRowAxes];
+  Divisor compact_extent[kRowAxes - 2];
+
+  /// Fast GPU kernels take only such spaces, where a row is found without a branch.
+  bool is_compact() const { return axes < kRowAxes && count < (1 << 30); }
+
+  TK_INLINE CompactIndex locate_compact(int row) const {
+    const int outer = compact_extent[0].divide(row), outermost = compact_extent[1].divide(outer);
+    return {{uint32_t(row - outer * compact_extent[0].value), uint32_t(outer - outermost * compact_extent[1].value), uint32_t(outermost)}};
+  }
 
   TK_INLINE RowIndex locate(int64_t row) const {
     RowIndex index{{row}, axes <= 1};
@@ -40,18 +55,18 @@ struct RowSpace {
   }
 };
 
-/// One row of an array, or a one-dimensional array. An absent one has null data.
+/// One row of an array, or a one-dimensional array. An absent one has no dtype.
 struct Row {
   char* data = nullptr;
   int64_t step = 0;  ///< Bytes between elements.
   DType dtype = DType::kNone;
 
-  TK_INLINE explicit operator bool() const { return data != nullptr; }
+  TK_INLINE explicit operator bool() const { return dtype != DType::kNone; }
   TK_INLINE char* address(int64_t column) const { return data + column * step; }
 
   /// Whether `elements` values of `size` bytes can move as vectors.
   bool holds_vectors(int size, int elements) const {
-    return !data || (step == size && (uintptr_t(data) & vector_mask(size, elements)) == 0);
+    return !*this || (step == size && (uintptr_t(data) & vector_mask(size, elements)) == 0);
   }
 
   static int vector_mask(int size, int elements) {
@@ -69,6 +84,10 @@ struct Rows : Row {
       for (int axis = 1; axis < kRowAxes; ++axis) offset += index.at[axis] * stride[axis];
     }
     return {data + offset, step, dtype};
+  }
+
+  TK_INLINE Row operator[](const CompactIndex& index) const {
+    return {data + index.at[0] * stride[0] + index.at[1] * stride[1] + index.at[2] * stride[2], step, dtype};
   }
 
   bool holds_vectors(int size, int elements) const {

@@ -17,7 +17,7 @@ int device_count() { refuse(); }
 std::string describe_device(int) { refuse(); }
 void* allocate(int, size_t) { refuse(); }
 void release(void*) { refuse(); }
-void copy(void*, const void*, size_t) { refuse(); }
+void copy(int, void*, void*, const void*, size_t) { refuse(); }
 void UserKernel::launch(int, void*, const Shape&, void**) { refuse(); }
 std::string version() { return ""; }
 std::string architectures() { return ""; }

@@ -7,7 +7,7 @@
 
 #include <cfloat>
 
-#include "core/dtype.h"
+#include "cuda/row_access.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -30,11 +30,10 @@ TK_DEVICE float reciprocal_of(float scale) {
 
 /// The bits of `values` in the 8-bit dtype, saturated symmetrically.
 template <int N>
-TK_DEVICE Array<uint8, N> quantize(const Array<float, N>& values, DType quant) {
-  using Bytes = Array<uint8, N>;
-  if (quant == DType::kFloat8E4M3) return bit_cast<Bytes>(cast<float8_e4m3>(values));
-  if (quant == DType::kFloat8E5M2) return bit_cast<Bytes>(cast<float8_e5m2>(values));
-  return bit_cast<Bytes>(cast<int8>(map(values, [](float value) { return Max{}(value, -127.0f); })));
+TK_DEVICE Bytes<N> quantize(const Array<float, N>& values, DType quant) {
+  if (quant == DType::kFloat8E4M3) return cast_to_words<float8_e4m3>(values);
+  if (quant == DType::kFloat8E5M2) return cast_to_words<float8_e5m2>(values);
+  return cast_to_words<int8>(map(values, [](float value) { return Max{}(value, -127.0f); }));
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,19 +1,13 @@
 // Three ways to move a vector of a row's elements between memory and float registers. Kernels are
 // written once over the interface that they share: `load`, `store`, `store_bytes` and `round`.
 // A load can be split into `fetch` and `widen`, so that many are in flight before the first is used.
+// A vector that is not `wanted` is fetched as zeros.
 #pragma once
 
 #include <tvm_kernels/device/cast.cuh>
 #include <tvm_kernels/device/global.cuh>
 
 #include "core/rows.h"
-
-#ifndef TK_LOAD
-#define TK_LOAD kDefault
-#endif
-#ifndef TK_STORE
-#define TK_STORE kDefault
-#endif
 
 namespace tvm_kernels::cuda {
 
@@ -22,21 +16,27 @@ using namespace device;
 /// Sixteen bytes as they lie in memory.
 using Raw = Array<uint32, 4>;
 
+/// N 8-bit values, in words.
+template <int N>
+using Bytes = Array<uint32, N / 4>;
+
 /// Aligned rows whose activations all have the 16-bit type T. Parameters may be float32.
 template <class T>
 struct Packed {
   static constexpr int kSize = 8;
-  static constexpr const char* kName = kSame<T, float16> ? "float16" : "bfloat16";
+  static constexpr DType kDType = kSame<T, float16> ? DType::kFloat16 : DType::kBFloat16;
+  static constexpr const char* kName = name_of(kDType);
   using Floats = Array<float, kSize>;
 
   TK_DEVICE static bool can_fetch(DType dtype) { return dtype != DType::kFloat32; }
 
-  template <Cache kCache = Cache::kDefault>
-  TK_DEVICE static Raw fetch(const Row& row, int64_t column) {
-    return device::load<4, kCache>(reinterpret_cast<const uint32*>(row.data + 2 * column));
+  TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
+    Raw raw{};
+    load_if(wanted, raw, reinterpret_cast<const uint32*>(row.data + 2 * column));
+    return raw;
   }
   TK_DEVICE static void put(const Row& row, int64_t column, const Raw& raw) {
-    device::store<Cache::TK_STORE>(reinterpret_cast<uint32*>(row.data + 2 * column), raw);
+    device::store(reinterpret_cast<uint32*>(row.data + 2 * column), raw);
   }
   TK_DEVICE static Floats widen(const Raw& raw, DType) {
     return cast<float>(bit_cast<Array<T, kSize>>(raw));
@@ -57,8 +57,8 @@ struct Packed {
   TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
     put(row, column, narrow(values, row.dtype));
   }
-  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) {
-    device::store<Cache::TK_STORE>(reinterpret_cast<uint8*>(row.data) + column, bytes);
+  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Bytes<kSize>& bytes) {
+    device::store(reinterpret_cast<uint32*>(row.data + column), bytes);
   }
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     return widen(narrow(values, dtype), dtype);
@@ -74,13 +74,14 @@ struct Mixed {
 
   TK_DEVICE static bool can_fetch(DType) { return true; }
 
-  template <Cache kCache = Cache::kDefault>
-  TK_DEVICE static Raw fetch(const Row& row, int64_t column) {
-    if (row.dtype == DType::kFloat32) {
-      return device::load<4, kCache>(reinterpret_cast<const uint32*>(row.data + 4 * column));
-    }
-    const auto half = device::load<2, kCache>(reinterpret_cast<const uint32*>(row.data + 2 * column));
-    return {{half[0], half[1]}};
+  TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
+    const bool is_wide = row.dtype == DType::kFloat32;
+    const auto* source = reinterpret_cast<const uint32*>(row.data + (column << (is_wide ? 2 : 1)));
+    Array<uint32, 2> half{};
+    load_if(wanted && !is_wide, half, source);
+    Raw raw{{half[0], half[1]}};
+    load_if(wanted && is_wide, raw, source);
+    return raw;
   }
   TK_DEVICE static void put(const Row& row, int64_t column, const Raw& raw) {
     if (row.dtype == DType::kFloat32) {
@@ -110,8 +111,8 @@ struct Mixed {
   TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
     put(row, column, narrow(values, row.dtype));
   }
-  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) {
-    device::store(reinterpret_cast<uint8*>(row.data) + column, bytes);
+  TK_DEVICE static void store_bytes(const Row& row, int64_t column, const Bytes<kSize>& bytes) {
+    device::store(reinterpret_cast<uint32*>(row.data + column), bytes);
   }
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     return widen(narrow(values, dtype), dtype);
@@ -139,7 +140,8 @@ struct Strided {
     return row.dtype == DType::kFloat16 ? cast<float>(bit_cast<Array<float16, kSize>>(bits))
                                         : cast<float>(bit_cast<Array<bfloat16, kSize>>(bits));
   }
-  TK_DEVICE Floats fetch(const Row& row, int64_t column) const { return load(row, column); }
+  TK_DEVICE Floats fetch(const Row& row, int64_t column, bool wanted = true) const { return wanted ? load(row, column) : Floats{}; }
+  TK_DEVICE static bool can_fetch(DType) { return true; }
   TK_DEVICE static Floats widen(const Floats& values, DType) { return values; }
   TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
     if (row.dtype == DType::kFloat32) return scatter(row, column, values);
@@ -148,8 +150,8 @@ struct Strided {
             row.dtype == DType::kFloat16 ? bit_cast<Bits>(cast<float16>(values))
                                          : bit_cast<Bits>(cast<bfloat16>(values)));
   }
-  TK_DEVICE void store_bytes(const Row& row, int64_t column, const Array<uint8, kSize>& bytes) const {
-    scatter(row, column, bytes);
+  TK_DEVICE void store_bytes(const Row& row, int64_t column, const Bytes<kSize>& bytes) const {
+    scatter(row, column, bit_cast<Array<uint8, kSize>>(bytes));
   }
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     if (dtype == DType::kFloat32) return values;
@@ -168,7 +170,7 @@ struct Strided {
   template <class T, int kPart>
   TK_DEVICE bool moves_in_parts(const Row& row, int64_t column) const {
     return row.step == sizeof(T) && column + kSize <= width &&
-           uintptr_t(row.data) % alignof(Array<T, kPart>) == 0;
+           uintptr_t(row.address(column)) % alignof(Array<T, kPart>) == 0;
   }
 
   template <class T, int kPart = kSize>
@@ -219,11 +221,25 @@ TK_DEVICE float load_float(const char* address, DType dtype) {
                                   : cast<float>(bit_cast<bfloat16>(bits));
 }
 
-/// As `load`, for a row that may have one value for all columns.
-template <class Access, class Floats = typename Access::Floats>
-TK_DEVICE Floats load_broadcast(Access access, const Row& row, int64_t column) {
-  return row.step == 0 ? filled<Floats>(load_float(row.data, row.dtype)) : access.load(row, column);
-}
+/// A vector of a weight or the like, which may be absent, float32, or one value for all columns. In
+/// the usual case its load starts at once; the others wait for `get`.
+template <class Access>
+class Operand {
+ public:
+  Operand() = default;
+  TK_DEVICE Operand(Access access, const Row& row, int64_t column, bool wanted = true)
+      : fetched_(access.fetch(row, column, wanted && is_early(row))) {}
+
+  TK_DEVICE typename Access::Floats get(Access access, const Row& row, int64_t column) const {
+    if (__builtin_expect(is_early(row), 1)) return access.widen(fetched_, row.dtype);
+    if (row.step == 0) return filled<typename Access::Floats>(load_float(row.data, row.dtype));
+    return access.load(row, column);
+  }
+
+ private:
+  TK_DEVICE static bool is_early(const Row& row) { return row.step != 0 && Access::can_fetch(row.dtype); }
+  decltype(Access{}.fetch(Row{}, 0)) fetched_;
+};
 
 /// Whether activations of these rows can move as aligned vectors of `elements`.
 template <class... Arrays>
@@ -231,7 +247,7 @@ bool hold_vectors(int elements, const Arrays&... arrays) {
   return (arrays.holds_vectors(float_size(arrays.dtype), elements) && ...);
 }
 
-/// The same for `load_broadcast`.
+/// The same for an Operand.
 template <class... Arrays>
 bool hold_vectors_or_scalars(int elements, const Arrays&... arrays) {
   return ((arrays.step == 0 || hold_vectors(elements, arrays)) && ...);

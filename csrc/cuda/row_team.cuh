@@ -81,10 +81,10 @@ enum class SecondRound { kNone, kSum, kMax };
 template <int kSize, int kVectors>
 class ResidentTeam {
  public:
-  TK_DEVICE ResidentTeam(const RowPlan& plan, int64_t rows, int width, SecondRound second, int block = blockIdx.x)
+  TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, SecondRound second, int block = blockIdx.x)
       : plan_(plan),
         rank_(block & (plan.cluster() - 1)),
-        row_(int64_t(block >> plan.cluster_log2) * blockDim.y + threadIdx.y),
+        row_((block >> plan.cluster_log2) * blockDim.y + threadIdx.y),
         width_(row_ < rows ? width : 0) {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_log2 == 0) return;
@@ -98,7 +98,7 @@ class ResidentTeam {
 #endif
   }
 
-  TK_DEVICE int64_t row() const { return row_; }
+  TK_DEVICE int row() const { return row_; }
   TK_DEVICE bool prefetches() const { return blockIdx.x < plan_.prefetching_blocks; }
   TK_DEVICE int column(int k) const {
     return ((rank_ * kVectors + k) * blockDim.x + threadIdx.x) * kSize;
@@ -115,6 +115,15 @@ class ResidentTeam {
     }
   }
 
+  /// `f(column, holds)` for all of them, as an array.
+  template <class F>
+  TK_DEVICE auto map_vectors(F f) const {
+    Array<decltype(f(0, true)), kVectors> results;
+#pragma unroll
+    for (int k = 0; k < kVectors; ++k) results[k] = f(column(k), holds(k));
+    return results;
+  }
+
   /// The row's sum, from one partial sum per vector.
   TK_DEVICE float sum(const Array<float, kVectors>& partial, int round = 0) const {
     if (blockDim.x <= kWarpSize) return fold(warp_sum(partial, blockDim.x), Sum{});
@@ -124,11 +133,11 @@ class ResidentTeam {
     const float* parts = exchange(round, warp_sum(partial));
     constexpr int kPartsPerSegment = kSegment / (kWarpSize * kSize);
     const int count = plan_.warps_per_row() * kVectors;
-    float slot = 0;
+    const auto part = [&](int i) { return i < count ? parts[i] : 0; };
+    const auto segment = [&](int i) { return kPartsPerSegment == 2 ? part(2 * i) + part(2 * i + 1) : part(i); };
+    float slot = segment(lane_index());
 #pragma unroll 1
-    for (int i = lane_index() * kPartsPerSegment; i < count; i += kWarpSize * kPartsPerSegment) {
-      slot += kPartsPerSegment == 2 && i + 1 < count ? parts[i] + parts[i + 1] : parts[i];
-    }
+    for (int first = kWarpSize; first * kPartsPerSegment < count; first += kWarpSize) slot += segment(first + lane_index());
     return warp_sum(slot);
   }
 
@@ -136,11 +145,11 @@ class ResidentTeam {
   TK_DEVICE float max(float partial) const {
     if (blockDim.x <= kWarpSize) return warp_max(partial, blockDim.x);
     const int count = plan_.warps_per_row();
-    const float* parts = exchange(1, Array<float, 1>{{warp_max(partial)}});
-    float largest = 0;
+    const float* parts = exchange(1, Array<float, 1>{{warp_max_magnitude(partial)}});
+    float largest = lane_index() < count ? parts[lane_index()] : 0;
 #pragma unroll 1
-    for (int i = lane_index(); i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
-    return warp_max(largest);
+    for (int i = lane_index() + kWarpSize; i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
+    return warp_max_magnitude(largest);
   }
 
  private:
@@ -177,9 +186,7 @@ class ResidentTeam {
   }
 
   const RowPlan& plan_;
-  int rank_;
-  int64_t row_;
-  int width_;
+  int rank_, row_, width_;
 };
 
 /// A team that walks a row of any width, in vectors of 8 elements. Its thread count is a power of

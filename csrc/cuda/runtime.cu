@@ -173,8 +173,9 @@ void* allocate(int id, size_t bytes) {
 
 void release(void* data) { cudaFree(data); }
 
-void copy(void* to, const void* from, size_t bytes) {
-  check(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), "copy");
+void copy(int id, void* stream, void* to, const void* from, size_t bytes) {
+  const DeviceGuard guard(id);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copy");
 }
 
 }  // namespace tvm_kernels::cuda

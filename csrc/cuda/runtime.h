@@ -90,7 +90,7 @@ int device_count();
 std::string describe_device(int id);
 void* allocate(int id, size_t bytes);  ///< Null when the device is full.
 void release(void* data);
-void copy(void* to, const void* from, size_t bytes);
+void copy(int id, void* stream, void* to, const void* from, size_t bytes);
 
 // Both are empty in a build without CUDA.
 std::string version();

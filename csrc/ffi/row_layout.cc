@@ -46,6 +46,9 @@ void RowLayout::merge_axes() {
     space_.count *= space_.extent[axis] = axes_[axis].extent;
     for (int i = 0; i < bound_count_; ++i) bound_[i].rows->stride[axis] = axes_[axis].stride[i];
   }
+  for (int axis = 0; axis < kRowAxes - 2 && space_.is_compact(); ++axis) {
+    space_.compact_extent[axis] = Divisor::of(axis + 1 < space_.axes ? space_.extent[axis] : 1 << 30);
+  }
 }
 
 void RowLayout::point_at(int64_t launch) {

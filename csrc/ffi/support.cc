@@ -9,6 +9,7 @@
 
 #include <bit>
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 
 #include "ffi/call.h"
@@ -66,14 +67,19 @@ ffi::Tensor empty(ffi::Shape shape, DLDataType dtype, DLDevice device) {
       [&] { return ffi::Tensor::FromNDAlloc(OwnedData{}, shape, dtype, place); });
 }
 
-// A blocking copy between contiguous arrays of one size, of which at least one is on a GPU.
-void copy(ffi::TensorView to, ffi::TensorView from) {
+// Between contiguous arrays of one size. Pageable memory makes a copy to or from a GPU blocking.
+void copy_on_stream(ffi::TensorView to, ffi::TensorView from) {
   translating_errors([&] {
-    if (!to.IsContiguous() || !from.IsContiguous() || GetDataSize(to) != GetDataSize(from)) {
+    const size_t bytes = GetDataSize(to);
+    if (!to.IsContiguous() || !from.IsContiguous() || bytes != GetDataSize(from)) {
       value_error("a copy needs contiguous arrays of one size");
     }
-    cuda::copy(static_cast<char*>(to.data_ptr()) + to.byte_offset(),
-               static_cast<char*>(from.data_ptr()) + from.byte_offset(), GetDataSize(to));
+    char* target = static_cast<char*>(to.data_ptr()) + to.byte_offset();
+    const char* source = static_cast<char*>(from.data_ptr()) + from.byte_offset();
+    if (target == source || bytes == 0) return;
+    const DLDevice device = to.device().device_type == kDLCPU ? from.device() : to.device();
+    if (device.device_type == kDLCPU) return void(std::memcpy(target, source, bytes));
+    cuda::copy(device.device_id, TVMFFIEnvGetStream(kDLCUDA, device.device_id), target, source, bytes);
   });
 }
 
@@ -103,8 +109,9 @@ ffi::Tensor reinterpret(ffi::Tensor tensor, DLDataType dtype) {
 // Wraps an operator for jax-tvm-ffi, which cannot pass None, and frees a string attribute of more
 // than 7 bytes before the call. `texts` has one entry per attribute: its string, or None. The
 // wrapper takes a mask of the other arguments that are present, then a value for each attribute
-// without a string, present or not, and then the arrays that are present. It ignores any more.
-ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> texts) {
+// without a string, present or not, then the arrays that are present, and last a result for each
+// input in `updated`.
+ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> texts, ffi::Array<int> updated) {
   constexpr int kMaxArguments = 48;
   std::vector<ffi::Any> constants(array_count);
   constants.insert(constants.end(), texts.begin(), texts.end());
@@ -125,6 +132,12 @@ ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::A
       DLDevice device;
       ~ResetStream() { TVMFFIEnvSetStream(device.device_type, device.device_id, nullptr, nullptr); }
     } reset{args[0].cast<ffi::TensorView>().device()};
+    // XLA ignores the alias of an operand and a result when it slices either out of a larger array.
+    for (int i : updated) {
+      const ffi::AnyView target = given[next++];
+      copy_on_stream(target.cast<ffi::TensorView>(), args[i].cast<ffi::TensorView>());
+      args[i] = target;
+    }
     function.CallPacked(args, constants.size(), result);
   });
 }
@@ -144,7 +157,7 @@ ffi::Map<ffi::String, ffi::Any> build_info() {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_placeholder, placeholder)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_empty, empty)
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(_copy, copy)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(_copy, copy_on_stream)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_reinterpret, reinterpret)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_for_xla, for_xla)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_build_info, build_info)

@@ -14,7 +14,7 @@ import tvm_kernels as tk
 from .._hardware import cpu_name
 from . import report
 from .case import OURS
-from .measure import all_cases, fill_compiler_caches, measure
+from .measure import all_cases, fill_compiler_caches, measure_case
 
 
 def _setup(device: str) -> dict[str, str]:
@@ -41,7 +41,7 @@ def main(device: str, filters: list[str], peers: str, json: Path | None, plot: P
     setup, results = _setup(device), []
     for case in (bar := tqdm(cases, leave=False, disable=None)):
         bar.set_description(case.title)
-        results.append(measure(case, peers))
+        results.append(measure_case(case, peers))
         if json:
             report.write_json(results, setup, json)
     print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")

@@ -60,7 +60,7 @@ def _selected(case: Case, peers: str) -> dict[str, Contender]:
 
 
 @torch.no_grad()
-def measure(case: Case, peers: str) -> Result:
+def measure_case(case: Case, peers: str) -> Result:
     torch.compiler.reset()  # Or a call would try the guards of every earlier shape.
     result = Result(case.group, case.name, case.bytes, case.targets)
     result.peers = [name for name in case.contenders if name != OURS]
@@ -101,7 +101,7 @@ def _call_once(job: tuple[int, str]) -> None:
     inductor.autotune_local_cache = False
     torch.compiler.reset()
     case = all_cases()[job[0]]
-    with contextlib.suppress(Exception):  # `measure` will meet it again, and report it.
+    with contextlib.suppress(Exception):  # `measure_case` will meet it again, and report it.
         case.contenders[job[1]](case.make())()
     if case.device == "cuda":
         torch.cuda.empty_cache()

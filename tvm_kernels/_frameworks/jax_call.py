@@ -78,7 +78,7 @@ def _target(op: Operator, texts: tuple[str | None, ...]) -> str:
     """Registers `op` with its string attributes bound. `for_xla` in support.cc has the reason."""
     name = ".".join(["tvm_kernels", op.name, *(text or "" for text in texts)]).rstrip(".")
     array_count = len(op.inputs) + len(op.outputs) + (op.scratch is not None)
-    function = exported("_for_xla")(op.function, array_count, texts)
+    function = exported("_for_xla")(op.function, array_count, texts, op.updated)
     numbers = [f"attrs.a{i}" for i, text in enumerate(texts) if text is None]
     for platform in ("cpu", "gpu"):
         jax_tvm_ffi.register_ffi_target(

@@ -74,7 +74,7 @@ class RowBlock {
     if (p.softcap > 0) {
       for (Floats& score : scores) score = tanh(score) * (p.softcap * kLog2E);
     }
-    if (tile.count < kTileTokens || !p.all_see(s, tile.first, tile.first + kTileTokens)) {
+    if (tile.count < kTileTokens || !p.seen_by_all(s).holds(tile.first, kTileTokens)) {
       mask(p, s, tile, scores);
     }
     Floats top = top_;

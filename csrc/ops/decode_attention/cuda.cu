@@ -46,12 +46,14 @@ void run_float32(const Params& p, const Launcher& launcher) {
   launch_merge(p, plan, launcher);
 }
 
-RingPlan plan_ring(const Params& p, int padded_head_size, int stages, int warps) {
-  RingPlan plan{.stages = stages};
-  for (int step = 0; step < 8; step += warps) plan.steps_of_first_warp |= 1 << step;
-  plan.is_aligned = p.kv.k.is_aligned(16) && p.kv.v.is_aligned(16) && p.kv.head_size * p.kv.element_size % 16 == 0;
-  plan.has_whole_runs = TUNE("runs", 1) && plan.is_aligned && p.kv.head_size == padded_head_size &&
-                        (!p.page_table || p.kv.page_size.value % 16 == 0);
+RingPlan plan_ring(const Params& p) {
+  const Cache4d &k = p.kv.k, &v = p.kv.v;
+  // Without a page table a sequence is one page, in which any run will do.
+  RingPlan plan{.run_log2 = std::countr_zero(16u | (p.page_table ? p.kv.page_size.value : 0))};
+  plan.run_log2 = TUNE("run", plan.run_log2);
+  plan.is_aligned = k.is_aligned(16) && v.is_aligned(16) && p.kv.head_size * p.kv.element_size % 16 == 0;
+  plan.is_regular = plan.is_aligned && k.page_stride == v.page_stride && k.token_stride == v.token_stride &&
+                    k.head_stride == v.head_stride && std::abs(k.token_stride) << plan.run_log2 < INT32_MAX / 2;
   return plan;
 }
 
@@ -78,24 +80,24 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
   const int row_tiles = p.rows > TUNE("rows", 8) && head_size <= 256 ? 2 : 1;
   const int head_warps = ceil_div(p.rows, 8 * row_tiles);
   const int units_per_head = ceil_div(head_warps, kMaxRingWarps);
-  const int ring_warps = ceil_div(head_warps, units_per_head);
+  const int ring_warps = std::bit_ceil<unsigned>(ceil_div(head_warps, units_per_head));
   const int units = p.kv.heads * units_per_head;
 
   const int staging_bytes = round_up<int>(ring_warps * staging_floats(head_size, row_tiles) * sizeof(float), 128);
+  const int ring_bytes = std::max(kStages * stage_bytes, staging_bytes);
   const int warps = std::min(TUNE("warps", 8), most_warps(head_size, row_tiles));
-  const int most_rings = std::clamp(device.shared_bytes_per_block / std::max(2 * stage_bytes, staging_bytes), 1, std::max(warps / ring_warps, 1));
+  const int most_rings = std::clamp(device.shared_bytes_per_block / ring_bytes, 1, std::max(warps / ring_warps, 1));
   const SchedulePlan schedule = plan_schedule(p, device.multiprocessors * most_rings / units, tile_tokens(row_bytes));
   const int neighbours = std::gcd(std::gcd(units, most_rings), TUNE("near", 1));
   const int groups = schedule.shares * (units / neighbours);
   const int rings = std::min(ceil_div(groups, device.multiprocessors) * neighbours, most_rings);
-  const int stages = std::clamp(device.shared_bytes_per_block / rings / stage_bytes, 2, TUNE("stages", 3));
 
   const TensorCorePlan plan{.schedule = schedule,
-                            .ring = plan_ring(p, head_size, stages, ring_warps),
+                            .ring = plan_ring(p),
                             .units = Divisor::of(units),
                             .units_per_head = Divisor::of(units_per_head),
                             .neighbours = Divisor::of(neighbours),
-                            .ring_bytes = std::max(stages * stage_bytes, staging_bytes),
+                            .ring_bytes = ring_bytes,
                             .prefetched_tokens = device.has_dependent_launch() ? TUNE("pf", 2) * tile_tokens(row_bytes) : 0,
                             .prefetch_step = TUNE("step", 64)};
   const LaunchShape shape{.blocks = std::max(ceil_div(groups, rings / neighbours), std::min(groups, device.multiprocessors)),
@@ -105,8 +107,7 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                           .threads_z = rings};
   const auto variant = [&] {
     return concat("tensor_core<", name_of(p.kv.dtype), ", ", head_size, ", ", 8 * row_tiles,
-                  " rows>, ", stages, " stages of ",
- plan.ring.has_whole_runs ? "runs" : plan.ring.is_aligned ? "tokens" : "bytes");
+                  " rows>, ", plan.ring.is_regular ? "regular" : plan.ring.is_aligned ? "irregular" : "unaligned", " copies");
   };
   launcher.launch(select_kernel(p.kv.dtype, head_size, row_tiles), shape, variant, p, plan);
   launch_merge(p, plan.schedule, launcher);

@@ -42,13 +42,13 @@ static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
     }
     __syncwarp();
 
-    PageWindow<kFloat32Tokens> window(p, piece);
+    PageWindow window(p, piece, 0);
     Merger sums[kVectors];
     bool is_invalid = !s.is_valid;
     for (int first = piece.begin; first < piece.end; first += kFloat32Tokens) {
-      window.move_to(first);
-      const KeyPlace place = window.find(first + lane);
-      is_invalid |= __any_sync(kAllLanes, window.holds(first + lane) && place.page < 0);
+      window.move_on();
+      const KeyPlace place = window.own();
+      is_invalid |= window.met_bad_page();
       const bool is_seen = !is_invalid && is_token && window.holds(first + lane) &&
                            p.sees(s, draft, window_start, first + lane);
       float logit = -INFINITY;

@@ -12,17 +12,19 @@ namespace tvm_kernels::cuda {
 /// Tokens in a tile: enough for a stage of 8 KB, at least the 16 of an MMA, at most one per lane.
 constexpr int tile_tokens(int row_bytes) { return row_bytes <= 128 ? 32 : 16; }
 
-constexpr int kMaxStages = 6;
+#ifndef TK_STAGES
+#define TK_STAGES 3
+#endif
+constexpr int kStages = TK_STAGES;
 
 struct RingPlan {
-  int stages;
-  uint32 steps_of_first_warp;  ///< A mask: the warps of a ring take steps of copies in turn.
-  bool is_aligned;             ///< For copies of 16 bytes.
-  bool has_whole_runs;         ///< Aligned rows of the full size, in pages of a multiple of 16.
+  int run_log2;     ///< As for PageWindow.
+  bool is_aligned;  ///< For copies of 16 bytes.
+  bool is_regular;  ///< Aligned, with the same strides in K and V, and a run within 2^31 bytes.
 };
 
-/// One KV head's ring, which the warps along threadIdx.y fill and read together. Keys that are not
-/// to be read, and columns past the head size, become zeros.
+/// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys that
+/// are not to be read, and columns past the head size, become zeros.
 template <int kRowBytes>
 class KvRing {
  public:
@@ -44,29 +46,35 @@ class KvRing {
 
   /// `memory` is aligned to 128 bytes.
   TK_DEVICE KvRing(const AttentionParams& p, const RingPlan& plan, const Piece& piece, int head, uint32 memory)
-      : p_(p), plan_(plan), piece_(piece), window_(p, piece), head_(head), memory_(memory), next_key_(piece.begin) {}
+      : p_(p),
+        plan_(plan),
+        piece_(piece),
+        window_(p, piece, plan.run_log2),
+        head_(head),
+        steps_(kTokens / kStep >> blockDim.y / 2),
+        token_(threadIdx.y * steps_ * kStep + lane_index() / kLanesPerToken),
+        chunk_(lane_index() % kLanesPerToken),
+        write_address_(memory + offset_of(token_, chunk_)),
+        read_address_(memory + offset_of(lane_index() % 16, lane_index() / 16)),
+        next_key_(piece.begin) {}
 
   TK_DEVICE void start() {
 #pragma unroll 1
-    for (int stage = 0; stage < plan_.stages - 1; ++stage) fill(stage);
+    for (int stage = 0; stage < kStages - 1; ++stage) fill();
   }
 
   /// A barrier for the ring's warps.
-  TK_DEVICE static void sync() {
-    blockDim.y == 1 ? __syncwarp() : sync_warps(threadIdx.z, blockDim.y);
-  }
+  TK_DEVICE static void sync() { sync_warps(threadIdx.z, blockDim.y); }
 
   /// Waits for the next tile, and refills the stage of the one before.
   TK_DEVICE void advance(Matrix& k, Matrix& v) {
-    wait_for_all_but<kMaxStages - 2>(plan_.stages - 2);
+    wait_for_copies<kStages - 2>();
     sync();
-    fill(stage_ == 0 ? plan_.stages - 1 : stage_ - 1);
-    k = {memory_ + stage_ * kStageBytes + offset_of(lane_index() % 16, lane_index() / 16)};
-    v = {k.lane_address + kTileBytes};
-    stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
+    fill();
+    k = {read_address_ + stage_offset_}, v = {k.lane_address + kTileBytes};
   }
 
-  TK_DEVICE bool met_bad_page() const { return __any_sync(kAllLanes, met_bad_page_); }
+  TK_DEVICE bool met_bad_page() const { return window_.met_bad_page(); }
 
  private:
   // A step of copies takes whole 128-byte lines of a few tokens.
@@ -77,70 +85,58 @@ class KvRing {
     return token * kRowBytes + 16 * (chunk ^ (kRowBytes == 64 ? token / 2 % 4 : token % 8));
   }
 
-  template <int kMost>
-  TK_DEVICE static void wait_for_all_but(int pending) {
-    if (pending == kMost) return wait_for_copies<kMost>();
-    if constexpr (kMost > 0) wait_for_all_but<kMost - 1>(pending);
+  TK_DEVICE uint32 target_of(int step) const {
+    return (write_address_ + stage_offset_ ^ offset_of(step * kStep, 0) % kRowBytes) + step * kStep * kRowBytes;
   }
 
-  TK_DEVICE void fill(int stage) {
+  // What this lane is to read of a key's row, from its chunk on.
+  TK_DEVICE int bytes_of(int key) const {
+    return window_.holds(key) ? p_.kv.head_size * p_.kv.element_size - 16 * chunk_ : 0;
+  }
+
+  TK_DEVICE void fill() {
     if (next_key_ < piece_.end) {
-      window_.move_to(next_key_);
-      const bool is_whole = window_.holds(next_key_) && window_.holds(next_key_ + kTokens - 1);
-      const uint32 tile = memory_ + stage * kStageBytes;
-      plan_.has_whole_runs && is_whole ? copy_runs(tile) : copy_tokens(tile);
+      if (__builtin_expect(window_.is_spent(next_key_), 0)) {
+        window_.move_on();
+        run_address_ = uint64(p_.kv.k.address(window_.own().page, window_.own().token, head_));
+      }
+      if (__builtin_expect(plan_.is_regular, 1)) {
+        copy_regular();
+      } else {
+        copy_any();
+      }
       next_key_ += kTokens;
     }
     commit_copies();
+    stage_offset_ = stage_offset_ == (kStages - 1) * kStageBytes ? 0 : stage_offset_ + kStageBytes;
   }
 
-  // Each 16 tokens lie in one page.
-  TK_DEVICE void copy_runs(uint32 tile) {
-    const int token = lane_index() / kLanesPerToken, chunk = lane_index() % kLanesPerToken;
-    const uint32 target = tile + offset_of(token, chunk);
-    const uint32 own_steps = plan_.steps_of_first_warp << threadIdx.y;
+  TK_DEVICE void copy_regular() const {
+    const int64_t to_values = p_.kv.v.data - p_.kv.k.data;
+    const auto copy_steps = [&](int first, int last) {
 #pragma unroll
-    for (int run = 0; run < kTokens; run += 16) {
-      const KeyPlace place = window_.find(next_key_ + run);
-      if (place.page < 0) {
-        met_bad_page_ = true;  // What the stage still holds is used, and the result replaced.
-        continue;
+      for (int step = first; step < last; ++step) {
+        const int token = token_ + step * kStep, key = next_key_ + token;
+        const int offset = window_.in_run(token) * int(p_.kv.k.token_stride) + 16 * chunk_;
+        const char* k = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, run_address_, window_.lane_of(key))) + offset;
+        copy_lines(target_of(step), k, bytes_of(key));
+        copy_lines(target_of(step) + kTileBytes, k + to_values, bytes_of(key));
       }
-      const char* k = p_.kv.k.address(uint32(place.page), place.token + token, head_) + 16 * chunk;
-      const char* v = p_.kv.v.address(uint32(place.page), place.token + token, head_) + 16 * chunk;
-#pragma unroll
-      for (int first = run; first < run + 16; first += kStep) {
-        if (own_steps >> first / kStep & 1) {
-          const uint32 to = (target ^ offset_of(first, 0) % kRowBytes) + first * kRowBytes;
-          copy_lines(to, k, kRowBytes);
-          copy_lines(to + kTileBytes, v, kRowBytes);
-        }
-        k += kStep * p_.kv.k.token_stride, v += kStep * p_.kv.v.token_stride;
-      }
-    }
+    };
+    constexpr int kQuarter = kTokens / kStep / 4;
+    if (blockDim.y == 1) return copy_steps(0, 4 * kQuarter);
+    copy_steps(0, kQuarter);
+    if (blockDim.y == 2) copy_steps(kQuarter, 2 * kQuarter);
   }
 
-  // Each token is located by itself.
-  TK_DEVICE void copy_tokens(uint32 tile) {
-    const int chunk = lane_index() % kLanesPerToken;
-    const int own_key = next_key_ + lane_index() % kTokens;
-    const KeyPlace place = window_.find(own_key);
-    met_bad_page_ |= window_.holds(own_key) && place.page < 0;
-    const uint32 readable = __ballot_sync(kAllLanes, window_.holds(own_key) && place.page >= 0);
-    const auto k_row = uint64(p_.kv.k.address(place.page, place.token, head_));
-    const auto v_row = uint64(p_.kv.v.address(place.page, place.token, head_));
-#pragma unroll 2
-    for (int first = threadIdx.y * kStep; first < kTokens; first += blockDim.y * kStep) {
-      const int token = first + lane_index() / kLanesPerToken;
-      const uint32 target = tile + offset_of(token, chunk);
-      const int bytes = readable >> token & 1 ? p_.kv.head_size * p_.kv.element_size - 16 * chunk : 0;
-      const auto* k = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, k_row, token)) + 16 * chunk;
-      const auto* v = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, v_row, token)) + 16 * chunk;
-      if (plan_.is_aligned) {
-        copy_lines(target, k, bytes), copy_lines(target + kTileBytes, v, bytes);
-      } else {
-        copy_bytes(target, k, bytes), copy_bytes(target + kTileBytes, v, bytes);
-      }
+  TK_DEVICE void copy_any() const {
+#pragma unroll 1
+    for (int step = 0; step < 2 * steps_; ++step) {
+      const int key = next_key_ + token_ + step / 2 * kStep;
+      const KeyPlace place = window_.find(key);
+      const char* source = (step % 2 ? p_.kv.v : p_.kv.k).address(place.page, place.token, head_) + 16 * chunk_;
+      const uint32 target = target_of(step / 2) + step % 2 * kTileBytes;
+      plan_.is_aligned ? copy_lines(target, source, bytes_of(key)) : copy_bytes(target, source, bytes_of(key));
     }
   }
 
@@ -148,7 +144,7 @@ class KvRing {
   TK_DEVICE static void copy_lines(uint32 target, const char* source, int bytes) {
 #pragma unroll
     for (int line = 0; line < kRowBytes; line += 128) {
-      copy_async<16>(target + line, source + line, bytes > line ? 16 : 0);
+      copy_async_or_clear<16>(target + line, source + line, bytes > line);
     }
   }
 
@@ -162,11 +158,13 @@ class KvRing {
   const AttentionParams& p_;
   const RingPlan& plan_;
   const Piece& piece_;
-  PageWindow<kTokens> window_;
-  const int head_;
-  const uint32 memory_;
-  int next_key_, stage_ = 0;
-  bool met_bad_page_ = false;
+  PageWindow window_;
+  const int head_, steps_;
+  const int token_, chunk_;  // This lane's, in its warp's first step.
+  const uint32 write_address_, read_address_;
+  uint64 run_address_;  // In K, of this lane's run in the window.
+  int next_key_;
+  int stage_offset_ = 0;  // Of the stage to fill next, which is also the oldest.
 };
 
 }  // namespace tvm_kernels::cuda

@@ -8,53 +8,69 @@ namespace tvm_kernels::cuda {
 
 /// Where a key lies.
 struct KeyPlace {
-  int page;  ///< Negative if its id is outside the cache.
-  int token;
+  int page, token;
 };
 
-/// A whole warp uses it, for the tiles of a piece in rising order.
-template <int kTokens>
+/// Each lane locates one run of 2^run_log2 tokens, a power of two that divides the page size. A
+/// whole warp uses it, for the tiles of a piece in rising order.
 class PageWindow {
  public:
-  TK_DEVICE PageWindow(const AttentionParams& p, const Piece& piece)
-      : p_(p), piece_(piece), end_(piece.begin) {
+  TK_DEVICE PageWindow(const AttentionParams& p, const Piece& piece, int run_log2)
+      : p_(p),
+        run_log2_(run_log2),
+        sequence_(piece.sequence.index),
+        first_(piece.first),
+        count_(max(min(piece.end, piece.sequence.end) - piece.first, 0)),
+        end_(piece.begin) {
     start_loading();
   }
 
   /// Whether a key is to be read.
-  TK_DEVICE bool holds(int key) const { return key >= piece_.first && key < stop(); }
+  TK_DEVICE bool holds(int key) const { return uint32(key - first_) < count_; }
 
-  TK_DEVICE void move_to(int tile_key) {
-    if (tile_key < end_) return;
-    pages_ = loaded_high_ == 0 && loaded_ < uint32(p_.kv.pages) ? int(loaded_) : -1;
-    first_entry_ = p_.kv.page_size.divide(end_);
-    // So many tokens touch at most 32 pages, wherever they start.
-    end_ += (31 * min(p_.kv.page_size.value, 1 << 20) + 1) / kTokens * kTokens;
+  /// Whether `move_on` is due before the tile that starts at `key`.
+  TK_DEVICE bool is_spent(int key) const { return key >= end_; }
+
+  /// A page outside the cache becomes page 0, and is remembered.
+  TK_DEVICE void move_on() {
+    const bool is_inside = loaded_high_ == 0 && loaded_ < uint32(p_.kv.pages);
+    met_bad_page_ |= !is_inside;
+    const int key = end_ + (lane_index() << run_log2_);
+    own_ = {is_inside ? int(loaded_) : 0, key - p_.kv.page_size.divide(key) * p_.kv.page_size.value};
+    end_ += kWarpSize << run_log2_;
     start_loading();
   }
 
-  /// For a key of the current tile.
+  /// The start of this lane's run.
+  TK_DEVICE const KeyPlace& own() const { return own_; }
+  /// For a shuffle, which takes it modulo 32.
+  TK_DEVICE int lane_of(int key) const { return key - end_ >> run_log2_; }
+  TK_DEVICE int in_run(int key) const { return key & (1 << run_log2_) - 1; }
   TK_DEVICE KeyPlace find(int key) const {
-    const int entry = p_.kv.page_size.divide(key);
-    return {__shfl_sync(kAllLanes, pages_, entry - first_entry_), key - entry * p_.kv.page_size.value};
+    return {__shfl_sync(kAllLanes, own_.page, lane_of(key)),
+            __shfl_sync(kAllLanes, own_.token, lane_of(key)) + in_run(key)};
   }
 
- private:
-  TK_DEVICE int stop() const { return min(piece_.end, piece_.sequence.end); }
+  /// Among all windows so far.
+  TK_DEVICE bool met_bad_page() const { return __any_sync(kAllLanes, met_bad_page_ && count_ > 0); }
 
+ private:
   TK_DEVICE void start_loading() {
-    const int entry = p_.kv.page_size.divide(end_) + lane_index();
-    loaded_ = piece_.sequence.index, loaded_high_ = 0;
-    if (!p_.page_table || end_ >= stop() || entry > p_.kv.page_size.divide(stop() - 1)) return;
-    const auto* id = reinterpret_cast<const uint32*>(p_.pages_of(piece_.sequence.index).address(entry));
+    const int key = end_ + (lane_index() << run_log2_);
+    const bool is_wanted = holds(max(key, first_)) && first_ < key + (1 << run_log2_);
+    loaded_ = p_.page_table ? 0 : sequence_, loaded_high_ = 0;
+    if (!p_.page_table || !is_wanted) return;
+    const auto* id = reinterpret_cast<const uint32*>(p_.pages_of(sequence_).address(p_.kv.page_size.divide(key)));
     loaded_ = id[0];
     if (p_.page_table.dtype == DType::kInt64) loaded_high_ = id[1];
   }
 
   const AttentionParams& p_;
-  const Piece& piece_;
-  int pages_, first_entry_, end_;  // This lane's id in the current window, and that window's span.
-  uint32 loaded_, loaded_high_;    // Its id in the next one.
+  const int run_log2_, sequence_, first_, count_;
+  int end_;  // Of the current window.
+  KeyPlace own_;
+  uint32 loaded_, loaded_high_;  // This lane's page id in the next window.
+  bool met_bad_page_ = false;
 };
 
 /// Brings the start of a share into L2 while the previous kernel ends. The lengths and page ids may

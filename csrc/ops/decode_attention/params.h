@@ -87,6 +87,7 @@ struct AttentionParams {
   TK_INLINE int position(const Sequence& s, int draft) const {
     if (!draft_mask) return s.prefix() + draft;
     int seen = 0;
+    TK_NO_UNROLL
     for (int other = 0; other < s.drafts; ++other) seen += mask_allows(s, draft, other);
     return s.prefix() + seen - 1;
   }
@@ -108,14 +109,18 @@ struct AttentionParams {
   TK_INLINE int first_seen(const Sequence& s) const {
     if (!draft_mask || !window) return s.first;
     int first = s.prefix();
+    TK_NO_UNROLL
     for (int draft = 0; draft < s.drafts; ++draft) first = std::min(first, window_start(s, draft));
     return std::max(first, s.first);
   }
 
-  /// Whether every draft sees all keys in [begin, end).
-  TK_INLINE bool all_see(const Sequence& s, int begin, int end) const {
-    return begin >= s.start && (!window || begin >= s.end - window) &&
-           end <= s.prefix() + (draft_mask || s.end == 0 ? 0 : 1);
+  /// The keys that every draft sees.
+  struct Span {
+    int begin, end;
+    TK_INLINE bool holds(int first, int count) const { return first >= begin && first + count <= end; }
+  };
+  TK_INLINE Span seen_by_all(const Sequence& s) const {
+    return {window ? std::max(s.start, s.end - window) : s.start, s.prefix() + (draft_mask || s.end == 0 ? 0 : 1)};
   }
 
   cpu::Work cpu_work(int64_t tokens) const {

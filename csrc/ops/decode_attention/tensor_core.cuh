@@ -39,7 +39,7 @@ class WarpAttention {
   using Ring = KvRing<kHeadSize * sizeof(T)>;
 
   TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row)
-      : p_(p), piece_(piece), head_(head), first_row_(first_row) {
+      : p_(p), piece_(piece), head_(head), first_row_(first_row), seen_by_all_(p.seen_by_all(piece.sequence)) {
     fill(reference_, -FLT_MAX);
     load_queries();
   }
@@ -55,10 +55,11 @@ class WarpAttention {
   TK_DEVICE void attend(int first_key, typename Ring::Matrix k, typename Ring::Matrix v) {
     Scores scores = multiply_keys(k);
     scores.each([&](float& score, int, int j) { score *= factor_[j]; });
-    if (p_.softcap > 0) {
-      scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
+    const bool needs_mask = !seen_by_all_.holds(first_key, Ring::kTokens);
+    if (__builtin_expect(needs_mask || p_.softcap > 0, 0)) {
+      if (p_.softcap > 0) scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
+      if (needs_mask) mask(scores, first_key);
     }
-    if (!p_.all_see(piece_.sequence, first_key, first_key + Ring::kTokens)) mask(scores, first_key);
     raise_references(scores);
     scores.each([&](float& score, int, int j) {
       score = fast_exp2(score - reference_[j]);
@@ -211,7 +212,7 @@ class WarpAttention {
   TK_DEVICE void raise_references(Scores& scores) {
     bool is_too_large = false;
     scores.each([&](float score, int, int j) { is_too_large |= score - reference_[j] > 15; });
-    if (!__any_sync(kAllLanes, is_too_large)) return;
+    if (__builtin_expect(!__any_sync(kAllLanes, is_too_large), 1)) return;
     PerColumn factor = column_max(scores);
 #pragma unroll
     for (int j = 0; j < 2 * kRowTiles; ++j) {
@@ -248,6 +249,7 @@ class WarpAttention {
   const AttentionParams& p_;
   const Piece& piece_;
   const int head_, first_row_;
+  const AttentionParams::Span seen_by_all_;
   Array<Queries, kRowTiles> queries_;
   PerColumn factor_, reference_;
   // The output is divided by the sum of the probabilities as they were rounded, so that their

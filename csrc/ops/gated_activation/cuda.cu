@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   release_next_kernel();
   if (!inside) return;
 
-  const auto g = access.fetch(gate, column), u = p.up ? access.fetch(up, column) : decltype(g){};
+  const auto g = access.fetch(gate, column), u = access.fetch(up, column, bool(p.up));
   auto v = map(access.widen(g, gate.dtype), [](float x) { return activate<kKind, Math>(x); });
   if (p.stepwise) v = access.round(v, y.dtype);
   if (p.up) v *= access.widen(u, up.dtype);

@@ -12,7 +12,7 @@ using Params = NormParams;
 bool is_aligned(const Params& p, int elements) {
   const bool y_is_aligned = p.family == NormFamily::kQuantized ? p.y.holds_vectors(1, elements)
                                                                : hold_vectors(elements, p.y);
-  return p.rows.width > 0 && p.rows.width % elements == 0 && y_is_aligned &&
+  return p.rows.is_compact() && p.rows.width > 0 && p.rows.width % elements == 0 && y_is_aligned &&
          hold_vectors(elements, p.x, p.addend, p.weight, p.bias, p.smooth_scale, p.sum_out,
                       p.unquantized) &&
          hold_vectors_or_scalars(elements, p.gate, p.multiplier, p.shift);
@@ -56,9 +56,9 @@ void run(const Params& p, const Launcher& launcher) {
     if (const auto plan = plan_resident(p, elements, launcher.device())) {
       return with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
         const auto variant = [&] {
-          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p), ">");
+          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p), packed && is_usual(p, *plan) ? ", usual>" : ">");
         };
-        launcher.launch(select_resident_kernel<Access>(p, plan->vectors), plan->shape(p.rows.count), variant, p, *plan);
+        launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count), variant, p, *plan);
       });
     }
   }

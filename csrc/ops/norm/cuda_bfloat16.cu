@@ -1,5 +1,5 @@
 #include "ops/norm/resident.cuh"
 
 namespace tvm_kernels::cuda {
-template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&, int);
+template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&, const RowPlan&);
 }

@@ -1,7 +1,8 @@
 // The norm of aligned rows, which reads each row once, into registers.
 #pragma once
 
-#include "cuda/prologue.cuh"
+#include <tvm_kernels/device/dependency.cuh>
+
 #include "ops/norm/steps.cuh"
 
 namespace tvm_kernels::cuda {
@@ -16,15 +17,15 @@ class ResidentNorm {
         team_(plan, p.rows.count, p.rows.width,
               kQuant && has_row_scale(p) ? SecondRound::kMax
               : kModulated && p.centered ? SecondRound::kSum
-                                         : SecondRound::kNone) {
-    p.rows.at_row(team_.row(), [&](const RowIndex& at) {
-      x_ = p.x[at], addend_ = p.addend[at], y_ = p.y[at], sum_out_ = p.sum_out[at];
-      has_row_ahead_ = plan.rows_ahead > 0 && at.at[0] + plan.rows_ahead < p.rows.extent[0];
-    });
-  }
+                                         : SecondRound::kNone),
+        at_(p.rows.locate_compact(team_.row())),
+        x_(p.x[at_]),
+        addend_(p.addend[at_]),
+        y_(p.y[at_]),
+        factor_row_(kModulated ? p.multiplier[at_] : p.weight) {}
 
   TK_DEVICE void prefetch() const {
-    if (!team_.prefetches()) return;
+    if (__builtin_expect(!team_.prefetches(), 1)) return;
     prefetch_row(0);
     if (team_.row() == 0) {
       team_.each([&](int, int column) {
@@ -32,36 +33,35 @@ class ResidentNorm {
           if (row) prefetch_l2(row.address(column));
         };
         prefetch(p_.weight);
-        if (kQuant) prefetch(p_.smooth_scale), prefetch({p_.static_scale.data});
+        if (kQuant) prefetch(p_.smooth_scale), prefetch({p_.static_scale.data, 0, p_.static_scale.dtype});
         if (kModulated) prefetch(p_.gate), prefetch(p_.multiplier), prefetch(p_.shift);
       });
     }
-#ifndef TK_COLD
-    warm_up(p_);
-#endif
   }
 
   TK_DEVICE void load(int rows_ahead) {
-    Vectors addend{};
-    Operand gate;
-    team_.each([&](int k, int column) { h_[k] = access.template fetch<Cache::TK_LOAD>(x_, column); });
-    if (kAdd) team_.each([&](int k, int column) { addend[k] = access.template fetch<Cache::TK_LOAD>(addend_, column); });
-    if (kModulated && kAdd) gate.start(team_, row_of(p_.gate));
-    factor_.start(team_, kModulated ? row_of(p_.multiplier) : p_.weight);
-    if (kModulated) shift_.start(team_, row_of(p_.shift));
+    h_ = fetch(x_);
+    const Vectors addend = kAdd ? fetch(addend_) : Vectors{};
+    const Operands gate = kModulated && kAdd && kVectors < 4 ? start(p_.gate[at_]) : Operands{};
+    // With many vectors, these wait for the addend's registers.
+    constexpr bool kHasRoom = !kAdd || kVectors < (kModulated ? 2 : 4);
+    if (kHasRoom) start_operands();
     if (kQuant) scale_ = static_scale(p_);
-    if (has_row_ahead_) prefetch_row(rows_ahead);
+    if (rows_ahead > 0 && at_.at[0] + rows_ahead < p_.rows.extent[0]) prefetch_row(rows_ahead);
 
     if constexpr (kAdd && kModulated) {
       team_.each([&](int k, int column) {
-        const Floats sum = gated_sum(p_, access, hidden(k), access.widen(addend[k], addend_.dtype),
-                                     [&] { return gate.get(k, column); });
+        const Floats sum = gated_sum(p_, access, hidden(k), access.widen(addend[k], addend_.dtype), [&] {
+          const Row row = p_.gate[at_];
+          return (kVectors < 4 ? gate[k] : Operand(access, row, column)).get(access, row, column);
+        });
         h_[k] = access.narrow(sum, p_.hidden_dtype);
       });
     } else if constexpr (kAdd) {
 #pragma unroll
       for (int k = 0; k < kVectors; ++k) h_[k] = access.add(h_[k], x_.dtype, addend[k], addend_.dtype);
     }
+    if (!kHasRoom) start_operands();
   }
 
   TK_DEVICE void reduce() {
@@ -80,18 +80,19 @@ class ResidentNorm {
   }
 
   TK_DEVICE void store() {
-    const Row result = kQuant ? row_of(p_.unquantized) : y_;
+    const Row result = kQuant ? p_.unquantized[at_] : y_, sum_out = p_.sum_out[at_], shifts = p_.shift[at_];
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
-      const auto factor = [&] { return factor_.get(k, column); };
+      const auto factor = [&] { return factor_[k].get(access, factor_row_, column); };
+      const auto shift = [&] { return (kShiftIsEarly ? shift_[k] : Operand(access, shifts, column)).get(access, shifts, column); };
       Floats v = normalize(p_, access, deviation(k), inv_rms_,
                            [&] { return kModulated ? access.load(p_.weight, column) : factor(); });
-      if (kModulated) v = modulate(p_, access, v, column, factor, [&] { return shift_.get(k, column); });
+      if (kModulated) v = modulate(p_, access, v, column, factor, shift);
       if (kQuant) z[k] = smooth(p_, access, v, column);
       if (!kQuant || p_.unquantized) access.store(result, column, v);
-      if (kAdd && p_.sum_out) access.put(sum_out_, column, h_[k]);
+      if (kAdd && p_.sum_out) access.put(sum_out, column, h_[k]);
     });
-    if (!kModulated && p_.inv_rms && team_.leads()) store_float(row_of(p_.inv_rms), 0, inv_rms_);
+    if (!kModulated && p_.inv_rms && team_.leads()) store_float(p_.inv_rms[at_], 0, inv_rms_);
     if constexpr (kQuant) store_quantized(z);
   }
 
@@ -102,44 +103,32 @@ class ResidentNorm {
   using Floats = typename Access::Floats;
   using Vectors = Array<Raw, kVectors>;
 
-  // A weight or the like. With few vectors it is loaded along with the row. With more, registers
-  // are better spent on rows, and L1 holds it.
-  class Operand {
-   public:
-    TK_DEVICE void start(const Team& team, const Row& row) {
-      row_ = row;
-      if (is_early()) team.each([&](int k, int column) { raw_[k] = Access::fetch(row, column); });
-    }
-    TK_DEVICE Floats get(int k, int column) const {
-      if (is_early()) return Access::widen(raw_[k], row_.dtype);
-      return kModulated ? load_broadcast(Access{}, row_, column) : Access::load(row_, column);
-    }
+  using Operands = Array<Operand<Access>, kVectors>;
+  static constexpr bool kShiftIsEarly = kModulated && kVectors < 4;
 
-   private:
-    TK_DEVICE bool is_early() const {
-      return kVectors < 4 && row_.step != 0 && Access::can_fetch(row_.dtype);
-    }
-    Row row_;
-    Vectors raw_{};
-  };
+  TK_DEVICE Vectors fetch(const Row& row) const {
+    return team_.map_vectors([&](int column, bool holds) { return access.fetch(row, column, holds); });
+  }
+  TK_DEVICE Operands start(const Row& row) const {
+    return team_.map_vectors([&](int column, bool holds) { return Operand(access, row, column, holds); });
+  }
+  TK_DEVICE void start_operands() {
+    factor_ = start(factor_row_);
+    if (kShiftIsEarly) shift_ = start(p_.shift[at_]);
+  }
 
   TK_DEVICE Floats hidden(int k) const { return access.widen(h_[k], p_.hidden_dtype); }
   TK_DEVICE Floats deviation(int k) const { return kModulated ? hidden(k) - mean_ : hidden(k); }
 
-  // The rarer arrays are located late, to spare registers.
-  TK_DEVICE Row row_of(const Rows& rows) const {
-    return p_.rows.at_row(team_.row(), [&](const RowIndex& at) { return rows[at]; });
-  }
-
   TK_DEVICE void prefetch_row(int ahead) const {
     team_.each([&](int, int column) {
-      prefetch_l2(x_.address(column) + ahead * p_.x.stride[0]);
-      if (kAdd) prefetch_l2(addend_.address(column) + ahead * p_.addend.stride[0]);
+      prefetch_l2(x_.data + ahead * p_.x.stride[0] + column * int(x_.step));
+      if (kAdd) prefetch_l2(addend_.data + ahead * p_.addend.stride[0] + column * int(addend_.step));
     });
   }
 
   TK_DEVICE void store_quantized(const Array<Floats, kVectors>& z) {
-    const Row scales = row_of(p_.scale);
+    const Row scales = p_.scale[at_];
     if (has_row_scale(p_)) {
       const auto largest = map(z, [](const Floats& vector) { return largest_magnitude(vector); });
       scale_ = scale_for(team_.max(fold(largest, Max{})), p_.quant);
@@ -157,25 +146,42 @@ class ResidentNorm {
   const NormParams& p_;
   const Team team_;
   const Access access{};
-  Row x_, addend_, y_, sum_out_;
-  bool has_row_ahead_;
-  Vectors h_{};
-  Operand factor_, shift_;
+  const CompactIndex at_;
+  const Row x_, addend_, y_, factor_row_;  // The factor is the weight, or the multiplier.
+  Vectors h_;
+  Operands factor_, shift_;
   float mean_ = 0, inv_rms_, scale_;
 };
 
-template <class Access, int kVectors, NormFamily kFamily, bool kAdd>
-__global__ void __launch_bounds__(kMaxBlockThreads)
-    resident_kernel(const __grid_constant__ NormParams p, const __grid_constant__ RowPlan plan) {
+/// The options that most calls have. A kernel that is compiled for them alone has half the branches,
+/// which are much of a small call's time. `f(option, value)` is called for each.
+template <class F>
+TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, NormFamily family, DType dtype, F f) {
+  const auto absent = [&](auto&... rows) { (f(rows.dtype, DType::kNone), ...); };
+  const auto packed = [&](auto&... rows) { ((f(rows.dtype, dtype), f(rows.step, 2)), ...); };
+  f(plan.cluster_log2, 0), absent(p.inv_rms);
+  if (family == NormFamily::kModulated) return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
+  packed(p.weight);
+  if (family == NormFamily::kPlain) return;
+  absent(p.smooth_scale, p.unquantized);
+  f(p.group_size, 0), f(p.stepwise, false), f(p.rounds_norm, false);
+}
+
+inline bool is_usual(NormParams p, RowPlan plan) {
+  bool usual = true;
+  each_usual_option(p, plan, p.family, p.result_dtype, [&](auto option, auto value) { usual &= option == value; });
+  return usual;
+}
+
+template <class Access, int kVectors, NormFamily kFamily, bool kAdd, bool kUsual>
+__global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
+  if constexpr (kUsual) {
+    each_usual_option(p, plan, kFamily, Access::kDType, [](auto& option, auto value) { option = value; });
+  }
   ResidentNorm<Access, kVectors, kFamily, kAdd> norm(p, plan);
   norm.prefetch();
-#ifdef TK_EARLY
-  release_next_kernel();
-  wait_for_previous_kernel();
-#else
   wait_for_previous_kernel();
   release_next_kernel();
-#endif
   norm.load(plan.rows_ahead);
   norm.reduce();
   norm.store();
@@ -185,16 +191,21 @@ using ResidentKernel = void (*)(NormParams, RowPlan);
 
 /// Each access has a file of its own, to compile in parallel.
 template <class Access>
-ResidentKernel select_resident_kernel(const NormParams& p, int vectors) {
+ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) {
   return with_family(p, [&]<class Family, class Add>(Family, Add) {
-    return vectors == 1   ? resident_kernel<Access, 1, Family::value, Add::value>
-           : vectors == 2 ? resident_kernel<Access, 2, Family::value, Add::value>
-                          : resident_kernel<Access, 4, Family::value, Add::value>;
+    const auto with_vectors = [&]<int kVectors>() {
+      constexpr bool kHasUsual = !kSame<Access, Mixed>;
+      return is_usual(p, plan) ? resident_kernel<Access, kVectors, Family::value, Add::value, kHasUsual>
+                                         : resident_kernel<Access, kVectors, Family::value, Add::value, false>;
+    };
+    return plan.vectors == 1   ? with_vectors.template operator()<1>()
+           : plan.vectors == 2 ? with_vectors.template operator()<2>()
+                               : with_vectors.template operator()<4>();
   });
 }
 
-extern template ResidentKernel select_resident_kernel<Packed<float16>>(const NormParams&, int);
-extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&, int);
-extern template ResidentKernel select_resident_kernel<Mixed>(const NormParams&, int);
+extern template ResidentKernel select_resident_kernel<Packed<float16>>(const NormParams&, const RowPlan&);
+extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&, const RowPlan&);
+extern template ResidentKernel select_resident_kernel<Mixed>(const NormParams&, const RowPlan&);
 
 }  // namespace tvm_kernels::cuda

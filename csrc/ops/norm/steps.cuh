@@ -56,7 +56,9 @@ TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t co
 TK_DEVICE bool has_row_scale(const NormParams& p) { return p.scale && p.group_size == 0; }
 
 TK_DEVICE float static_scale(const NormParams& p) {
-  return p.static_scale ? *reinterpret_cast<const float*>(p.static_scale.data) : p.fixed_scale;
+  Array<float, 1> scale{{p.fixed_scale}};
+  load_if(bool(p.static_scale), scale, reinterpret_cast<const float*>(p.static_scale.data));
+  return scale[0];
 }
 
 TK_DEVICE void store_float(const Row& row, int64_t column, float value) {

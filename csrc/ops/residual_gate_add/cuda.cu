@@ -25,8 +25,9 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   if (!inside) return;
 
   const auto r = access.fetch(residual, column), u = access.fetch(update, column);
+  const Operand g(access, gate, column);
   // The library is compiled without contraction, so the product is rounded before the sum.
-  auto product = load_broadcast(access, gate, column) * access.widen(u, update.dtype);
+  auto product = g.get(access, gate, column) * access.widen(u, update.dtype);
   if (p.product_dtype != DType::kFloat32) product = access.round(product, p.product_dtype);
   access.store(y, column, access.widen(r, residual.dtype) + product);
 }

@@ -43,22 +43,20 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const int token = own.rows_per_token.divide(team.row()), in_row = own.units_per_head.divide(threadIdx.x);
   const int first_head = team.row() - token * own.rows_per_token.value;
   const bool has_unit = team.row() < own.rows && in_row < own.row_heads;
-  const RowIndex at = p.tokens.locate(token);
-  Unit<Access> unit(p, stream, at, first_head + in_row, threadIdx.x - in_row * own.units_per_head.value);
-  if (team.prefetches()) {
-    if (has_unit) unit.prefetch();
-    warm_up(p);
-  }
+  const CompactIndex at = p.tokens.locate_compact(token);
+  Unit<Access, CompactIndex> unit(p, stream, at, first_head + in_row, threadIdx.x - in_row * own.units_per_head.value);
+  if (team.prefetches() && has_unit) unit.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
 
   Array<Raw, 2> summed{};
   if (stream.norm_weight) {
-    team.each([&](int k, int column) {
+    summed = team.map_vectors([&](int column, bool holds) {
       const int head = plan.head_size.divide(column);
-      summed[k] = Access::fetch(stream.x.head(at, first_head + head), column - head * plan.head_size.value);
+      return Access::fetch(stream.x.head(at, first_head + head), column - head * plan.head_size.value, holds);
     });
   }
+  if (has_unit && plan.team.rows_ahead > 0) unit.prefetch_ahead(plan.team.rows_ahead);
   if (has_unit) unit.load();
   float inv_rms = 0;
   if (stream.norm_weight) {
@@ -91,7 +89,7 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
   };
   const float inv_rms = stream.norm_weight ? inverse_rms(team.sum(squares), own.inverse_width, p.eps) : 0;
   for (int i = threadIdx.x; team.row() < own.rows && i < own.row_heads * units; i += blockDim.x) {
-    Unit<Strided> unit(p, stream, at, first_head + i / units, i % units);
+    Unit<Strided, RowIndex> unit(p, stream, at, first_head + i / units, i % units);
     unit.load();
     unit.finish(inv_rms);
   }
@@ -103,7 +101,7 @@ bool is_aligned(const Params& p, int elements) {
     return hold_vectors(elements, array) && ((array.head_stride | position_stride) & mask) == 0;
   };
   const int cache_bytes = Row::vector_mask(p.kv.element_size, elements) + 1;
-  bool aligned = p.tokens.width % elements == 0 && holds(p.out) && holds(p.cos, p.cos_position_stride) &&
+  bool aligned = p.tokens.is_compact() && p.tokens.width % elements == 0 && holds(p.out) && holds(p.cos, p.cos_position_stride) &&
                  holds(p.sin, p.sin_position_stride) &&
                  (!p.slots || (p.kv.k.is_aligned(cache_bytes) && p.kv.v.is_aligned(cache_bytes)));
   for (int i = 0; i < p.stream_count; ++i) {
@@ -161,6 +159,7 @@ void run(const Params& p, const Launcher& launcher) {
       LaunchShape shape = team.shape(0);
       Plan plan = plan_streams<Access::kSize>(p, shape);
       plan.team = team;
+      plan.team.rows_ahead = TUNE("ahead", 0) * 1024 * launcher.device().multiprocessors / (2 * p.cpu_work().cost);
       launcher.launch(resident_kernel<Access>, shape, [] { return concat("resident<", Access::kName, ">"); }, p, plan);
     }
   });

@@ -11,7 +11,7 @@ namespace tvm_kernels {
 struct TokenHeads : Rows {
   int64_t head_stride;
 
-  TK_INLINE Row head(const RowIndex& token, int64_t index) const {
+  TK_INLINE Row head(const auto& token, int64_t index) const {
     Row row = (*this)[token];
     row.data += index * head_stride;
     return row;
@@ -48,7 +48,7 @@ struct RopeParams {
   struct Angles {
     Row cos, sin;
   };
-  TK_INLINE Angles angles(const RowIndex& token, int head, int64_t position) const {
+  TK_INLINE Angles angles(const auto& token, int head, int64_t position) const {
     Angles rows{cos.head(token, head), sin.head(token, head)};
     rows.cos.data += position * cos_position_stride;
     rows.sin.data += position * sin_position_stride;

@@ -14,10 +14,10 @@ TK_INLINE int units_in(int head_size, int pairs) {
 }
 
 /// Access is as in row_access.cuh. A Strided one is given a limit per vector.
-template <class Access>
+template <class Access, class Index>
 class Unit {
  public:
-  TK_DEVICE Unit(const RopeParams& p, const HeadStream& stream, const RowIndex& at, int head, int index)
+  TK_DEVICE Unit(const RopeParams& p, const HeadStream& stream, const Index& at, int head, int index)
       : p_(p), stream_(stream), at_(at), head_(head), pair_(index * kSize), x_(stream.x.head(at, head)) {
     const int pairs = stream.pairs, size = p.tokens.width;
     if (!rotates()) {
@@ -30,8 +30,14 @@ class Unit {
     }
   }
 
+  TK_DEVICE void prefetch_ahead(int tokens) const {
+    if (at_.at[0] + tokens >= p_.tokens.extent[0] && tokens > 0) return;
+    each([&](int, int column, Access) { prefetch_l2(x_.address(column) + tokens * stream_.x.stride[0]); });
+  }
+
   TK_DEVICE void prefetch() const {
-    each([&](int, int column, Access) { prefetch_l2(x_.address(column)); });
+    prefetch_ahead(0);
+    if (stream_.norm_weight && at_.at[0] == 0) each([&](int, int column, Access) { prefetch_l2(weight_row().address(column)); });
     if (head_ > 0) return;
     if (p_.positions) prefetch_l2(p_.positions[at_].data);
     if (p_.slots) prefetch_l2(p_.slots[at_].data);
@@ -42,26 +48,34 @@ class Unit {
   }
 
   TK_DEVICE void load() {
+    raw_ = fetch_both([&](int column, bool wanted, Access access) { return access.fetch(x_, column, wanted); });
     const int64_t position = p_.positions ? read_index(p_.positions[at_], 0) : 0;
-    if (p_.slots) slot_ = read_index(p_.slots[at_], 0);
-    each([&](int k, int column, Access access) { raw_[k] = access.fetch(x_, column); });
+    if (stream_.target != HeadStream::kArray) slot_ = read_index(p_.slots[at_], 0);
     is_lost_ = p_.positions && stream_.pairs > 0 && !p_.has_position(position);
     if (rotates() && !is_lost_) {
       const auto [cos, sin] = p_.angles(at_, head_, position);
-      cos_ = limited<Access>(stream_.pairs).load(cos, pair_);
-      sin_ = limited<Access>(stream_.pairs).load(sin, pair_);
+      const Access access = limited<Access>(stream_.pairs);
+      // One branch for both, so that their loads are in flight together.
+      if (Access::can_fetch(cos.dtype)) {
+        const auto c = access.fetch(cos, pair_), s = access.fetch(sin, pair_);
+        cos_ = access.widen(c, cos.dtype), sin_ = access.widen(s, cos.dtype);
+      } else {
+        cos_ = access.load({cos.data, cos.step, DType::kFloat32}, pair_);
+        sin_ = access.load({sin.data, sin.step, DType::kFloat32}, pair_);
+      }
+    }
+    if (stream_.norm_weight) {
+      weights_ = fetch_both([&](int column, bool wanted, Access access) { return Operand(access, weight_row(), column, wanted); });
     }
   }
 
   TK_DEVICE void finish(float inv_rms) const {
     Array<Floats, 2> v{{Access::widen(raw_[0], x_.dtype), Access::widen(raw_[1], x_.dtype)}};
     if (stream_.norm_weight) {
-      Row weight = stream_.norm_weight;
-      if (stream_.norm_heads > 1) weight.data = weight.address(int64_t(head_) * p_.tokens.width);
       each([&](int k, int column, Access access) {
         v[k] *= inv_rms;
         if (p_.norm_is_stepwise) v[k] = round(v[k]);
-        v[k] = round(v[k] * access.load(weight, column));
+        v[k] = round(v[k] * weights_[k].get(access, weight_row(), column));
       });
     }
     if (rotates()) rotate(v);
@@ -85,6 +99,17 @@ class Unit {
     for (int k = 0; k < 2; ++k) {
       if (k == 0 || columns_[k] < limits_[k]) f(k, columns_[k], limited<Access>(limits_[k]));
     }
+  }
+
+  template <class F>
+  TK_DEVICE auto fetch_both(F f) const {
+    const auto one = [&](int k) { return f(columns_[k], k == 0 || columns_[k] < limits_[k], limited<Access>(limits_[k])); };
+    return Array<decltype(one(0)), 2>{{one(0), one(1)}};
+  }
+
+  TK_DEVICE Row weight_row() const {
+    const Row& all = stream_.norm_weight;
+    return {all.address(stream_.norm_heads > 1 ? head_ * int(p_.tokens.width) : 0), all.step, all.dtype};
   }
 
   TK_DEVICE void rotate(Array<Floats, 2>& v) const {
@@ -112,11 +137,12 @@ class Unit {
 
   const RopeParams& p_;
   const HeadStream& stream_;
-  const RowIndex& at_;
+  const Index& at_;
   const int head_, pair_;
   const Row x_;
   Array<int, 2> columns_, limits_;
   Array<Fetched, 2> raw_{};
+  Array<Operand<Access>, 2> weights_;
   Floats cos_{}, sin_{};
   int64_t slot_ = 0;
   bool is_lost_;  // Its position is outside the tables.

@@ -21,6 +21,21 @@ TK_DEVICE void copy_async(uint32 target, const void* source, int source_bytes = 
   }
 }
 
+/// The same for all of kBytes or none, which takes fewer instructions.
+template <int kBytes>
+TK_DEVICE void copy_async_or_clear(uint32 target, const void* source, bool copies) {
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{ .reg .pred clears;\n"
+        "setp.eq.u32 clears, %2, 0;\n"
+        "cp.async.cg.shared.global [%0], [%1], 16, clears; }" ::"r"(target),
+        "l"(source), "r"(int(copies))
+        : "memory");
+  } else {
+    copy_async<kBytes>(target, source, copies ? kBytes : 0);
+  }
+}
+
 /// Closes the copies that this thread started since its last commit into a group.
 TK_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -53,29 +53,34 @@ TK_DEVICE uint32 float8_bits(float value) {
 }
 
 template <class To>
+TK_DEVICE uint16 byte_pair(float low, float high) {
+  if constexpr (kSame<To, int8>) {
+    uint32 bits;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(bits) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    return bits;
+  } else {
+    static_assert(kIsFloat8<To>, "only int8 and the float8 types are packed");
+#if __CUDA_ARCH__ >= 890
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kFloat8Format<To>);
+#else
+    const auto bits = [](float value) {
+      return kSame<To, float8_e4m3> ? float8_bits<4, 3, 448>(value)
+                                    : float8_bits<5, 2, 57344>(value);
+    };
+    return bits(low) | bits(high) << 8;
+#endif
+  }
+}
+
+template <class To>
 TK_DEVICE Array<To, 2> narrow_pair(const Array<float, 2>& pair) {
   using Pair = Array<To, 2>;
   if constexpr (kSame<To, bfloat16>) {
     return bit_cast<Pair>(__nv_bfloat162_raw(__floats2bfloat162_rn(pair[0], pair[1])));
   } else if constexpr (kSame<To, float16>) {
     return bit_cast<Pair>(__half2_raw(__floats2half2_rn(pair[0], pair[1])));
-  } else if constexpr (kIsFloat8<To>) {
-#if __CUDA_ARCH__ >= 890
-    return bit_cast<Pair>(
-        __nv_cvt_float2_to_fp8x2({pair[0], pair[1]}, __NV_SATFINITE, kFloat8Format<To>));
-#else
-    const auto bits = [](float value) {
-      return kSame<To, float8_e4m3> ? float8_bits<4, 3, 448>(value)
-                                    : float8_bits<5, 2, 57344>(value);
-    };
-    return bit_cast<Pair>(uint16(bits(pair[0]) | bits(pair[1]) << 8));
-#endif
-  } else if constexpr (kSame<To, int8>) {
-    uint32 bits;
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
-        : "=r"(bits)
-        : "r"(__float2int_rn(pair[1])), "r"(__float2int_rn(pair[0])));
-    return bit_cast<Pair>(uint16(bits));
+  } else if constexpr (kIsFloat8<To> || kSame<To, int8>) {
+    return bit_cast<Pair>(byte_pair<To>(pair[0], pair[1]));
   } else {
     return {{To(pair[0]), To(pair[1])}};
   }
@@ -112,6 +117,21 @@ TK_DEVICE auto cast(const Array<From, N>& array) {
   } else {
     return map(array, [](const From& element) { return cast<To>(element); });
   }
+}
+
+/// The bits of `cast<To>(values)` for an 8-bit type, four to a word. It is faster on the way to
+/// memory, as the compiler gives each byte of an array a register of its own.
+template <class To, int N>
+TK_DEVICE Array<uint32, N / 4> cast_to_words(const Array<float, N>& values) {
+  static_assert(N % 4 == 0, "a word holds four values");
+  Array<uint32, N / 4> words;
+#pragma unroll
+  for (int i = 0; i < N; i += 4) {
+    asm("mov.b32 %0, {%1, %2};"
+        : "=r"(words[i / 4])
+        : "h"(detail::byte_pair<To>(values[i], values[i + 1])), "h"(detail::byte_pair<To>(values[i + 2], values[i + 3])));
+  }
+  return words;
 }
 
 }  // namespace tvm_kernels::device

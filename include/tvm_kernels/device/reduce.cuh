@@ -86,6 +86,11 @@ TK_DEVICE Values warp_max(const Values& values, int lanes = kWarpSize) {
   return warp_reduce(values, Max{}, lanes);
 }
 
+/// The largest absolute value in a warp, or NaN, in one instruction.
+TK_DEVICE float warp_max_magnitude(float value) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(value) & 0x7fffffff));
+}
+
 template <class Values>
 TK_DEVICE Values block_sum(const Values& values) {
   return block_reduce(values, Sum{});
