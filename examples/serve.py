@@ -42,12 +42,9 @@ def gather_weights(model: Any, longest: int) -> dict[str, Any]:
 def decode_step(eps: float, weights: Any, caches: Any, state: Any) -> tuple[Any, Any]:
     """The next logits of every row, and the caches. It runs on PyTorch and JAX arrays alike."""
     tokens, positions, slots, lengths, page_table = *state[:, :4].T, state[:, 4:]
-    residual, update, updated = weights["embedding"][tokens], None, []
+    update, residual, updated = weights["embedding"][tokens], weights["zeros"], []
     for layer, cache in zip(weights["layers"], caches, strict=True):
-        if update is None:
-            x = tk.rms_norm(residual, layer["norms"][0], eps)
-        else:
-            x, residual = tk.add_rms_norm(update, residual, layer["norms"][0], eps)
+        x, residual = tk.add_rms_norm(update, residual, layer["norms"][0], eps)
         heads, size = cache[0].shape[2:]
         qkv = (x @ layer["qkv"]).reshape(len(x), -1, size)
         q, k, v = qkv[:, : -2 * heads], qkv[:, -2 * heads : -heads], qkv[:, -heads:]
@@ -76,6 +73,8 @@ class Engine:
         config = model.config
         self.model, self.longest = model, min(longest, pages * PAGE_SIZE)
         self.weights = gather_weights(model, longest)
+        # The residual stream starts from these, and so is float32 whatever the model's dtype.
+        self.weights["zeros"] = torch.zeros(rows, config.hidden_size, device=model.device)
         shape = (config.num_hidden_layers, 2, pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
         self.caches = [list(pair) for pair in self.weights["norm"].new_zeros(shape)]
         self.free_pages, self.waiting, self.running = list(range(pages)), collections.deque(), []

@@ -8,6 +8,7 @@ import zlib
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hosts
+import hypothesis
 import numpy as np
 import pytest
 
@@ -15,6 +16,12 @@ import tvm_kernels as tk
 from tvm_kernels._library import exported
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+
+# A test's fixtures serve all of its examples.
+_common = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, print_blob=True, **_common)
+hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):

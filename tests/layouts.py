@@ -1,10 +1,21 @@
 """Ways to lay an array out in a larger buffer of poison."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 POISON = 0xFF  # NaN in every float dtype.
 MARGIN = 64  # Elements of poison on both sides.
 LAYOUTS = ("contiguous", "padded", "misaligned", "transposed", "stepped", "reversed")
+
+
+class Arbitrary(NamedTuple):
+    """Axes in any order, each with a step, in padded rows, from any offset."""
+
+    order: list
+    steps: list
+    padding: int
+    offset: int
 
 
 def _c_strides(shape):
@@ -14,7 +25,13 @@ def _c_strides(shape):
 def place(shape, layout):
     """(buffer size, offset, strides), in elements."""
     offset, strides = MARGIN, _c_strides(shape)
-    if layout == "misaligned":
+    if isinstance(layout, Arbitrary):
+        offset, span = offset + layout.offset, 1
+        for axis in reversed(layout.order):
+            strides[axis] = span * layout.steps[axis]
+            offset += max(-strides[axis] * max(shape[axis] - 1, 0), 0)
+            span = abs(strides[axis]) * max(shape[axis], 1) + layout.padding
+    elif layout == "misaligned":
         offset += 1
     elif not shape:
         pass

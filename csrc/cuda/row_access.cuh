@@ -203,16 +203,6 @@ struct Strided {
   }
 };
 
-/// An access to the columns below `width`. For the aligned ones, that is the caller's care.
-template <class Access>
-TK_DEVICE Access limited(int64_t width) {
-  if constexpr (kSame<Access, Strided>) {
-    return {width};
-  } else {
-    return {};
-  }
-}
-
 /// One element of an activation dtype.
 TK_DEVICE float load_float(const char* address, DType dtype) {
   if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);

@@ -64,6 +64,12 @@ struct RowPlan {
   }
 };
 
+/// How far ahead to fetch rows of `bytes` into L2. It keeps memory busy while blocks reduce, whatever
+/// their occupancy. Much more, and rows would be evicted before their turn.
+inline int rows_ahead(int64_t bytes, const Device& device) {
+  return TUNE("ahead", 32) * 1024 * device.multiprocessors / bytes;
+}
+
 /// Shares a row of `row_vectors` among a cluster's threads that hold `vectors` each.
 inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int block_threads,
                          const Device& device) {
@@ -81,10 +87,10 @@ enum class SecondRound { kNone, kSum, kMax };
 template <int kSize, int kVectors>
 class ResidentTeam {
  public:
-  TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, SecondRound second, int block = blockIdx.x)
+  TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, SecondRound second)
       : plan_(plan),
-        rank_(block & (plan.cluster() - 1)),
-        row_((block >> plan.cluster_log2) * blockDim.y + threadIdx.y),
+        rank_(blockIdx.x & (plan.cluster() - 1)),
+        row_((blockIdx.x >> plan.cluster_log2) * blockDim.y + threadIdx.y),
         width_(row_ < rows ? width : 0) {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_log2 == 0) return;

@@ -19,6 +19,7 @@ struct Device {
   /// when the driver compiled older PTX, and the newer instructions are then missing.
   int code_architecture;
 
+  int resident_threads() const { return multiprocessors * threads_per_multiprocessor; }
   bool has_clusters() const { return code_architecture >= 90; }
   bool has_dependent_launch() const { return code_architecture >= 90; }
 

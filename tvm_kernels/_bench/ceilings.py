@@ -26,19 +26,44 @@ __global__ void read(const int* data, int* sink, long vectors) {{
 """
 
 
+_COPY = """
+__global__ void copy(const int4* from, int4* to, long vectors) {
+  const long i = long(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < vectors) to[i] = from[i];
+}
+"""
+
+
 def _words(count: int, device: str) -> torch.Tensor:
     return torch.randint(-(2**31), 2**31 - 1, (count,), dtype=torch.int32, device=device)
 
 
-def copy(size: int, device: str) -> Call:
+@functools.cache
+def _kernel(source: str, name: str) -> tk.Kernel:
+    return tk.compile_kernel(source, name)
+
+
+def _library_copy(size: int, device: str) -> Call:
     source = _words(size // 8, device)
     return functools.partial(torch.zeros_like(source).copy_, source)
 
 
-def read(size: int, device: str) -> Call:
-    kernel, vectors = tk.compile_kernel(_READ, "read"), size // 16
+def _kernel_copy(size: int, device: str) -> Call:
+    vectors = size // 32
+    arguments = (_words(4 * vectors, device), _words(4 * vectors, device), vectors)
+    return functools.partial(_kernel(_COPY, "copy"), *arguments, grid=-(-vectors // _THREADS), block=_THREADS)
+
+
+def _read(size: int, device: str) -> Call:
+    vectors = size // 16
     arguments = (_words(4 * vectors, device), _words(1, device), vectors)
-    return functools.partial(kernel, *arguments, grid=-(-vectors // (_THREADS * _VECTORS)), block=_THREADS)
+    grid = -(-vectors // (_THREADS * _VECTORS))
+    return functools.partial(_kernel(_READ, "read"), *arguments, grid=grid, block=_THREADS)
 
 
-CEILINGS = {"copy": copy, "read": read}
+#: The fastest of each list counts. In a graph, `copy_` sometimes goes to the slower copy engine.
+CEILINGS = {
+    ("copy", "cuda"): (_library_copy, _kernel_copy),
+    ("copy", "cpu"): (_library_copy,),
+    ("read", "cuda"): (_read,),
+}

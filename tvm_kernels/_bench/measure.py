@@ -49,9 +49,12 @@ def _set_count(case: Case) -> int:
 
 @functools.cache
 def _ceiling(kind: str, size: int, device: str, sets: int) -> float:
-    calls = [CEILINGS[kind](size, device) for _ in range(sets)]
-    calls[0]()
-    return timing.CLOCKS[device](calls)
+    times = []
+    for prepare in CEILINGS[kind, device]:
+        calls = [prepare(size, device) for _ in range(sets)]
+        calls[0]()
+        times.append(timing.CLOCKS[device](calls))
+    return min(times)
 
 
 def _selected(case: Case, peers: str) -> dict[str, Contender]:

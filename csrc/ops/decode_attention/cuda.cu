@@ -99,7 +99,7 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                             .neighbours = Divisor::of(neighbours),
                             .ring_bytes = ring_bytes,
                             .prefetched_tokens = device.has_dependent_launch() ? TUNE("pf", 2) * tile_tokens(row_bytes) : 0,
-                            .prefetch_step = TUNE("step", 64)};
+                            .prefetch_step = TUNE("step", 128)};
   const LaunchShape shape{.blocks = std::max(ceil_div(groups, rings / neighbours), std::min(groups, device.multiprocessors)),
                           .threads_x = kWarpSize,
                           .threads_y = ring_warps,

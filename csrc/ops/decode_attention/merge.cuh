@@ -61,6 +61,7 @@ static __global__ void __launch_bounds__(kMergeThreads)
   const int index = job_blocks.divide(blockIdx.x);
   const int warp = ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
   const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
+  STAMP(blockIdx.x, 8)
   release_next_kernel();
   const MergeJob job = find_merge_job(p, schedule, index);
   if (job.pieces < 2) return wait_for_previous_kernel();
@@ -72,8 +73,9 @@ static __global__ void __launch_bounds__(kMergeThreads)
                                             : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts), 1)), 5);
   const int lanes = 1 << lanes_log2, warp_vectors = kWarpSize >> lanes_log2;
   const int first_piece = lane_index() >> (5 - lanes_log2);
-  warm_up(p);
+  STAMP(blockIdx.x, 9)
   wait_for_previous_kernel();
+  STAMP(blockIdx.x, 10)
   for (int start = job.part * each + warp * warp_vectors; start < end; start += warps * warp_vectors) {
     const int vector = start + (lane_index() & (warp_vectors - 1));
     const int slot_row = row_vectors.divide(vector);
@@ -96,11 +98,13 @@ static __global__ void __launch_bounds__(kMergeThreads)
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) merger.add(parts[k]);
     }
+    STAMP(blockIdx.x, 11)
     merger.join_lanes(warp_vectors);
     if (first_piece == 0 && vector < end) {
       const int head = rows.divide(slot_row);
       store_final(p, job.sequence, head, slot_row - head * p.rows, column, merger.result());
     }
+    STAMP(blockIdx.x, 12)
   }
 }
 

@@ -144,6 +144,7 @@ void decode_attention(Call& call) {
                                p.capacity, p.batch_invariant);
   check_scratch(scratch, p.layout.bytes());
   p.scratch = scratch.data();
+  if (getenv("TRACE")) p.trace = (unsigned long long*)atoll(getenv("TRACE"));  // TEMPORARY
   for (const Tensor* array : {&k_cache, &v_cache, &page_table}) call.forbid_in_place(*array);
   call.finish_checks();
   if (q.size(-1) == 0 && lse.elements() > 0) value_error("q has head size 0, so lse is undefined");

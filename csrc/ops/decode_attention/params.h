@@ -45,6 +45,7 @@ struct AttentionParams {
   bool batch_invariant;
   ScratchLayout layout;
   char* scratch;
+  unsigned long long* trace;  // TEMPORARY
 
   TK_INLINE int draft_of(int row) const { return group.divide(row); }
   TK_INLINE int query_head(int head, int row) const {

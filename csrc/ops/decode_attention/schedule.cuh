@@ -10,6 +10,8 @@
 
 namespace tvm_kernels::cuda {
 
+#define STAMP(w, i) if (p.trace && lane_index() == 0) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p.trace[(w) * 16 + i] = t; }  // TEMPORARY
+
 struct SchedulePlan {
   int shares;
   int least_share;  ///< In tiles.

@@ -277,29 +277,34 @@ __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 
   const int head = plan.units_per_head.divide(unit);
   const int warp = (unit - head * plan.units_per_head.value) * blockDim.y + threadIdx.y;
   if (share >= plan.schedule.shares) return;
+  STAMP(worker, 0)
   if (warp == 0 && plan.prefetched_tokens > 0) prefetch_share(p, plan.schedule, share, head, plan.prefetched_tokens, plan.prefetch_step);
-  warm_up(p);
+  STAMP(worker, 1)
   wait_for_previous_kernel();
-#ifndef TK_LATE
   release_next_kernel();
-#endif
+  STAMP(worker, 2)
 
   Schedule schedule(p, plan.schedule, share);
   for (Piece piece; schedule.next(piece);) {
+    STAMP(worker, 3)
     Ring ring(p, plan.ring, piece, head, shared_address(memory));
     Attention attention(p, piece, head, warp * 8 * kRowTiles);
     ring.start();
+    STAMP(worker, 4)
     attention.prepare_queries();
 #pragma unroll 1
     for (int key = piece.begin; key < piece.end; key += Ring::kTokens) {
       typename Ring::Matrix k, v;
       ring.advance(k, v);
+      if (key == piece.begin) STAMP(worker, 5)
       attention.attend(key, k, v);
     }
+    STAMP(worker, 6)
     Ring::sync();
     float* staging = reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles);
     attention.store(staging, ring.met_bad_page() || !piece.sequence.is_valid);
     Ring::sync();
+    STAMP(worker, 7)
   }
 }
 

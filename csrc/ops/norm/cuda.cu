@@ -27,17 +27,18 @@ std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device
   const int64_t row_vectors = p.rows.width / elements;
   const int max_cluster = device.has_clusters() ? kMaxCluster : 1;
   if (row_vectors > 4 * kMaxBlockThreads * max_cluster) return std::nullopt;
-  const int64_t wave = int64_t(device.multiprocessors) * device.threads_per_multiprocessor;
-  int vectors = p.rows.count * row_vectors <= wave / 2 ? 1 : 2;
+  // A small call is decided by one thread's latency, and a large one by the bytes in flight.
+  const int64_t waves = 2 * p.rows.count * row_vectors / device.resident_threads();
+  int vectors = waves == 0 ? 1 : waves < 8 || p.addend ? 2 : 4;
   while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
   // A load should cover a whole cache line, and a group must lie in one vector of each thread.
-  const int least_threads = std::max(8, p.group_size / elements);
+  const int least_threads = std::max(TUNE("lanes", 8), p.group_size / elements);
   vectors = TUNE("vectors", vectors);
   while (vectors > 1 && row_vectors < vectors * least_threads) vectors /= 2;
   int cluster_log2 = 0;
   while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * TUNE("threads", 512) << cluster_log2)) ++cluster_log2;
   RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, TUNE("block", 128), device);
-  plan.rows_ahead = TUNE("ahead", 0) * 1024 * device.multiprocessors / (row_vectors * 16 * (p.addend ? 2 : 1));
+  plan.rows_ahead = rows_ahead(p.rows.width * (p.x.step + p.addend.step), device);
   return plan;
 }
 

@@ -156,10 +156,11 @@ class ResidentNorm {
 /// The options that most calls have. A kernel that is compiled for them alone has half the branches,
 /// which are much of a small call's time. `f(option, value)` is called for each.
 template <class F>
-TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, NormFamily family, DType dtype, F f) {
+TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, NormFamily family, DType dtype, F f) {
   const auto absent = [&](auto&... rows) { (f(rows.dtype, DType::kNone), ...); };
   const auto packed = [&](auto&... rows) { ((f(rows.dtype, dtype), f(rows.step, 2)), ...); };
-  f(plan.cluster_log2, 0), absent(p.inv_rms);
+  if (vectors < 4) f(plan.cluster_log2, 0);
+  absent(p.inv_rms);
   if (family == NormFamily::kModulated) return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
   packed(p.weight);
   if (family == NormFamily::kPlain) return;
@@ -169,14 +170,14 @@ TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, NormFamily family
 
 inline bool is_usual(NormParams p, RowPlan plan) {
   bool usual = true;
-  each_usual_option(p, plan, p.family, p.result_dtype, [&](auto option, auto value) { usual &= option == value; });
+  each_usual_option(p, plan, plan.vectors, p.family, p.result_dtype, [&](auto option, auto value) { usual &= option == value; });
   return usual;
 }
 
 template <class Access, int kVectors, NormFamily kFamily, bool kAdd, bool kUsual>
 __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
   if constexpr (kUsual) {
-    each_usual_option(p, plan, kFamily, Access::kDType, [](auto& option, auto value) { option = value; });
+    each_usual_option(p, plan, kVectors, kFamily, Access::kDType, [](auto& option, auto value) { option = value; });
   }
   ResidentNorm<Access, kVectors, kFamily, kAdd> norm(p, plan);
   norm.prefetch();

@@ -17,8 +17,11 @@ TK_DEVICE Floats gated_sum(const NormParams& p, Access access, const Floats& x, 
   return x + (p.product_dtype == DType::kFloat32 ? addend : access.round(addend, p.product_dtype));
 }
 
-/// A true division, so that a constant row has no deviation.
-TK_DEVICE float mean_of(const NormParams& p, float sum) { return sum / float(p.rows.width); }
+/// One correction makes the quotient exact where it can be, so a constant row has no deviation.
+TK_DEVICE float mean_of(const NormParams& p, float sum) {
+  const float estimate = sum * p.inverse_width;
+  return fmaf(fmaf(-estimate, float(p.rows.width), sum), p.inverse_width, estimate);
+}
 
 template <class Access, class Weight, class Floats = typename Access::Floats>
 TK_DEVICE Floats normalize(const NormParams& p, Access access, Floats v, float inv_rms,

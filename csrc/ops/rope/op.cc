@@ -26,6 +26,8 @@ class Binding {
     if (x.elements() == 0) return;
     HeadStream& stream = p.streams[p.stream_count++];
     stream = {.norm_weight = norm_weight.row(), .heads = int(heads), .norm_heads = is_across ? int(heads) : 1, .pairs = pairs, .target = target};
+    const Cache4d& cache = p.cache_of(stream);
+    stream.is_converted = target != HeadStream::kArray && (p.kv.element_size == 1 || cache.scales || cache.scale != 1);
     bind_heads(stream.x, x, true);
   }
 

@@ -27,6 +27,7 @@ struct HeadStream {
   int norm_heads;  ///< That are normalised together: 1, or all.
   int pairs;       ///< That rotate in each head.
   Target target;
+  bool is_converted;  ///< On its way into a cache: it has a scale, or 8 bits.
 };
 
 struct RopeParams {

@@ -1,0 +1,76 @@
+// The arithmetic on a thread's two vectors of a head. Both kernels are made of these steps, so they
+// give the same bits.
+#pragma once
+
+#include "cuda/quantize.cuh"
+#include "ops/rope/params.h"
+
+namespace tvm_kernels::cuda {
+
+/// Each stream has its own range of blocks.
+template <class Plan>
+TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParams::kMaxStreams]) {
+  int index = 0;
+#pragma unroll
+  for (int i = 1; i < RopeParams::kMaxStreams; ++i) index += i < p.stream_count && blockIdx.x >= plans[i].first_block;
+  return index;
+}
+
+TK_DEVICE Row norm_weights(const RopeParams& p, const HeadStream& stream, int head) {
+  const Row& all = stream.norm_weight;
+  return {all.address(stream.norm_heads > 1 ? head * int(p.tokens.width) : 0), all.step, all.dtype};
+}
+
+/// The result of rms_norm, rounded.
+template <class Access, class Floats>
+TK_DEVICE Floats normalize(const RopeParams& p, Access access, Floats v, float inv_rms, const Floats& weight, DType dtype) {
+  v *= inv_rms;
+  if (p.norm_is_stepwise) v = access.round(v, dtype);
+  return access.round(v * weight, dtype);
+}
+
+/// A vector of cosines and one of sines.
+template <class Access>
+class Angles {
+ public:
+  using Floats = typename Access::Floats;
+
+  TK_DEVICE Angles(Access access, const RopeParams::Angles& rows, int pair, bool wanted) {
+    if (!wanted) return;
+    // One branch for both, so that their loads are in flight together.
+    if (const auto& [cos, sin] = rows; access.can_fetch(cos.dtype)) {
+      const auto c = access.fetch(cos, pair), s = access.fetch(sin, pair);
+      cos_ = access.widen(c, cos.dtype), sin_ = access.widen(s, cos.dtype);
+    } else {
+      cos_ = access.load({cos.data, cos.step, DType::kFloat32}, pair);
+      sin_ = access.load({sin.data, sin.step, DType::kFloat32}, pair);
+    }
+  }
+
+  /// The two vectors are each other's partners, or when interleaved they are neighbours.
+  TK_DEVICE void rotate(const RopeParams& p, Array<Floats, 2>& v, DType dtype) const {
+    const auto round = [&](const Floats& values) { return Access::round(values, dtype); };
+    if (!p.interleaved) return p.rotate(v[0], v[1], cos_, sin_, round);
+    auto pairs = bit_cast<Array<Array<float, 2>, Access::kSize>>(v);
+    Floats a = map(pairs, [](const auto& pair) { return pair[0]; });
+    Floats b = map(pairs, [](const auto& pair) { return pair[1]; });
+    p.rotate(a, b, cos_, sin_, round);
+#pragma unroll
+    for (int i = 0; i < Access::kSize; ++i) pairs[i] = {{a[i], b[i]}};
+    v = bit_cast<Array<Floats, 2>>(pairs);
+  }
+
+ private:
+  Floats cos_{}, sin_{};
+};
+
+template <class Access, class Floats>
+TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, Access access, const Row& target, int head, int column, Floats v) {
+  if (stream.is_converted) {
+    v = access.round(v, stream.x.dtype) * reciprocal_of(p.cache_of(stream).scale_of(head));
+    if (p.kv.element_size == 1) return access.store_bytes(target, column, quantize(v, target.dtype));
+  }
+  access.store(target, column, v);
+}
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,41 @@
+"""test_several_devices.py's test of sharded JAX arrays, which needs four devices from the start."""
+
+import itertools
+import re
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import tvm_kernels as tk
+
+rng = np.random.default_rng(0)
+x, update, gate, weight, cos, t = (
+    rng.standard_normal(shape, np.float32) for shape in [(4, 6, 64), (4, 6, 64), (4, 1, 64), (64,), (6, 32), (4, 6)]
+)
+
+
+def everything(x, update, t):
+    return jax.tree.leaves(
+        [
+            tk.add_rms_norm(x, update, weight),
+            tk.fused_rms_norm(x, weight, quant="int8", group_size=32, return_inv_rms=True),
+            tk.gate_add_norm_modulate(x, update, gate, weight, gate),
+            (tk.rms_norm(x), tk.layer_norm(x, weight), tk.norm_modulate(x, gate, gate)),
+            (tk.residual_gate_add(x, update, gate), tk.gated_activation(x, update)),
+            (tk.timestep_embedding(t, 16), tk.merge_attention(x, t, update, t)),
+            tk.rope(x[:, :, None], cos, cos),
+        ]
+    )
+
+
+for kind, spec in itertools.product((AxisType.Auto, AxisType.Explicit), (("a", "b"), (("a", "b"), None))):
+    sharding = NamedSharding(jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), PartitionSpec(*spec))
+    sharded = jax.device_put((x, update, t), sharding)
+    text = jax.jit(everything).lower(*sharded).compile().as_text()
+    assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", text)
+    for results in (jax.jit(everything)(*sharded), everything(*sharded)):
+        for result, whole in zip(results, everything(x, update, t), strict=True):
+            assert result.sharding.is_equivalent_to(sharding, result.ndim)
+            np.testing.assert_array_equal(result, whole)
+print("all devices are right")

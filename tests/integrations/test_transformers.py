@@ -1,0 +1,109 @@
+"""Small random configurations of the real classes."""
+
+import copy
+
+import pytest
+
+import tvm_kernels as tk
+
+DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
+SIZES = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "vocab_size": 99}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+
+
+@pytest.fixture
+def build(module, torch, torch_host):
+    transformers = module("transformers")
+
+    def build(family, attention="eager"):
+        tokens = {"pad_token_id": 0, "eos_token_id": None, "attn_implementation": attention}
+        if family == "T5":
+            sizes = {"d_model": 64, "d_ff": 88, "d_kv": 16, "num_layers": 2, "vocab_size": 99}
+            config = transformers.T5Config(**sizes, **tokens, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
+            model = transformers.T5ForConditionalGeneration(config)
+        else:
+            extra = {"sliding_window": 7} if family in ("Mistral", "Gemma2") else {}
+            extra |= {"attn_logit_softcapping": 1.0} if family == "Gemma2" else {}
+            config = getattr(transformers, f"{family}Config")(**SIZES, **HEADS, **tokens, **extra, initializer_range=0.3)
+            model = getattr(transformers, f"{family}ForCausalLM")(config)
+        for name, parameter in model.named_parameters():
+            parameter += torch.randn_like(parameter) / 4 * ("norm" in name)
+        return model.to(torch_host.device).eval()
+
+    return build
+
+
+def generate(torch, model, padding, **options):
+    prompt = (torch.arange(30, device=model.device).view(3, 10) * 7 + 1) % 99
+    mask = torch.ones_like(prompt)
+    mask[1, {"none": slice(0), "left": slice(4), "right": slice(6, None)}[padding]] = 0
+    options |= {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(prompt, attention_mask=mask, do_sample=False, **options)
+
+
+def assert_alike(torch, ours, theirs):
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("padding", ["none", "left", "right"])
+@pytest.mark.parametrize(("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1])
+def test_decoders_generate_as_before(torch, build, launches, family, attention, padding):
+    model = build(family, attention)
+    before, patch = generate(torch, model, padding), tk.integrations.transformers.patch(model)
+    norms = 9 if family in ("Qwen3", "Gemma2") else 5
+    assert patch.replaced == {"norm": norms, "rope": 2, "activation": 2, "attention": 2}
+    assert_alike(torch, generate(torch, model, padding), before)
+    assert launches == {"rms_norm": 8 * norms, "rope": 32, "gated_activation": 16, "decode_attention": 14}
+
+
+def test_t5_generates_as_before(torch, build, launches):
+    model = build("T5")
+    before = generate(torch, model, "right")
+    assert tk.integrations.transformers.patch(model).replaced == {"norm": 12, "activation": 4}
+    assert_alike(torch, generate(torch, model, "right"), before)
+    assert set(launches) == {"rms_norm", "gated_activation"}
+
+
+@pytest.mark.parametrize("options", [{"cache_implementation": "static", "disable_compile": True}, {"num_beams": 2}, {"output_attentions": True}])
+def test_other_ways_to_generate(torch, build, options):
+    model = build("Llama")
+    before = generate(torch, model, "left", **options)
+    tk.integrations.transformers.patch(model)
+    after = generate(torch, model, "left", **options)
+    assert_alike(torch, after, before)
+    torch.testing.assert_close(after.attentions, before.attentions)
+
+
+def test_only_this_instance_changes_until_undone(torch, build, launches):
+    model = build("Qwen3", "sdpa")
+    config, state, twin = model.config, copy.deepcopy(model.state_dict()), type(model)(model.config)
+    with tk.integrations.transformers.patch(model):
+        assert tk.integrations.transformers.patch(model).replaced == {}
+        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+        generate(torch, twin.eval(), "left")
+    generate(torch, model, "left")
+    assert not launches and model.config is config
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_the_unknown_is_left_alone(torch, build, module, launches):
+    transformers = module("transformers")
+    gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1))
+    assert tk.integrations.transformers.patch(gpt2).replaced == {}
+    model = build("Llama", "sdpa").double()
+    before = generate(torch, model, "left")
+    tk.integrations.transformers.patch(model)
+    assert_alike(torch, generate(torch, model, "left"), before)
+    assert not launches
+
+
+def test_a_patched_model_compiles(torch, build):
+    model = build("Llama", "sdpa")
+    prompt = torch.arange(12, device=model.device).view(2, 6)
+    before = model(prompt, use_cache=False).logits
+    tk.integrations.transformers.patch(model)
+    graphs = []
+    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: (graphs.append(graph.code), graph)[1])
+    torch.testing.assert_close(compiled(prompt, use_cache=False).logits, before, rtol=0, atol=2e-4)
+    assert "tvm_kernels.rope" in graphs[0]

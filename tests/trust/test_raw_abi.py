@@ -1,0 +1,214 @@
+"""The exported functions as a C host sees them: raw structs, through ctypes."""
+
+import ctypes
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+import tvm_ffi
+from calls import Sample, every_operator
+from harness import assert_same_bits
+from hosts import Placed
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tvm_kernels as tk
+from tvm_kernels._dtypes import dtype_name
+from tvm_kernels._operator import OPERATORS
+
+NONE, INT, BOOL, FLOAT, TENSOR, TEXT = 0, 1, 2, 3, 7, 8  # tvm-ffi's type indices.
+Int64s = ctypes.POINTER(ctypes.c_int64)
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        *((name, ctypes.c_int32) for name in ("device_type", "device_id", "ndim")),
+        *(("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
+        *(("shape", Int64s), ("strides", Int64s), ("byte_offset", ctypes.c_uint64)),
+    )
+
+
+class Payload(ctypes.Union):
+    _fields_ = (("integer", ctypes.c_int64), ("real", ctypes.c_double), ("text", ctypes.c_char_p), ("tensor", ctypes.POINTER(DLTensor)))
+
+
+class AnyValue(ctypes.Structure):
+    _fields_ = (("type_index", ctypes.c_int32), ("padding", ctypes.c_uint32), ("payload", Payload))
+
+
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+class Error(ctypes.Structure):
+    _fields_ = (("header", ctypes.c_byte * 24), ("kind", Bytes), ("message", Bytes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Descriptor:
+    data: int
+    device_type: int
+    code: int
+    bits: int
+    shape: tuple | None
+    ndim: int
+    device_id: int = 0
+    lanes: int = 1
+    strides: tuple | None = None
+    byte_offset: int = 0
+
+
+def encode(value):
+    if isinstance(value, Descriptor):
+        fields = {k: (ctypes.c_int64 * len(v))(*v) if isinstance(v, tuple) else v for k, v in vars(value).items()}
+        return AnyValue(TENSOR, 0, Payload(tensor=ctypes.pointer(DLTensor(**fields))))
+    if isinstance(value, str):
+        return AnyValue(TEXT, 0, Payload(text=value.encode()))
+    if isinstance(value, float):
+        return AnyValue(FLOAT, 0, Payload(real=value))
+    return AnyValue({type(None): NONE, bool: BOOL, int: INT}[type(value)], 0, Payload(integer=value or 0))
+
+
+def call_raw(name, arguments):
+    """None, or the error's (kind, message)."""
+    library, encoded = ctypes.CDLL(tk.library_path()), [encode(value) for value in arguments]
+    array, result, error = (AnyValue * len(encoded))(*encoded), AnyValue(), ctypes.POINTER(Error)()
+    if getattr(library, f"__tvm_ffi_{name}")(None, array, len(encoded), ctypes.byref(result)) == 0:
+        return None
+    library.TVMFFIErrorMoveFromRaised(ctypes.byref(error))
+    texts = [ctypes.string_at(text.data, text.size).decode() for text in (error[0].kind, error[0].message)]
+    library.TVMFFIObjectDecRef(error)
+    return tuple(texts)
+
+
+class RawCall:
+    """The arguments that the package passes for a sample, in guarded memory of their own."""
+
+    def __init__(self, host, name, monkeypatch):
+        torch_arguments, sample = [], Sample(name)
+        with monkeypatch.context() as patch:
+            patch.setattr(OPERATORS[name], "function", lambda *args: torch_arguments.extend(args))
+            sample.function(*sample.on(host))
+        self.host, self.name, self.placed, self.arguments = host, name, [], []
+        for value in torch_arguments:
+            self.arguments.append(self._describe(value) if hasattr(value, "shape") else value)
+        assert call_raw(name, self.arguments) is None
+        self.expected = self.take_results()
+
+    def _describe(self, tensor):
+        self.placed.append(Placed(self.host, self.host.get(tensor), "contiguous"))
+        dtype = tvm_ffi.dtype(dtype_name(tensor.dtype))
+        address, device = self.placed[-1].array.data_ptr(), 2 if tensor.is_cuda else 1
+        return Descriptor(address, device, dtype.type_code, dtype.bits, tuple(tensor.shape), tensor.ndim)
+
+    def take_results(self):
+        """All arrays as they are now. They then get their first values back."""
+        results = [self.host.get(placed.array) for placed in self.placed]
+        for placed in self.placed:
+            placed.assert_unchanged(but_for_the_array=True)
+            placed.buffer.copy_(self.host.upload(placed.before))
+        return results[: -1 if OPERATORS[self.name].scratch else None]
+
+    def assert_refused(self, arguments):
+        error = call_raw(self.name, arguments)
+        assert error and error[0] in ("TypeError", "ValueError") and error[1].startswith(f"{self.name}: ")
+        for placed in self.placed:
+            placed.assert_unchanged()
+
+
+def impossible_descriptors(d):
+    sizes = st.sampled_from([-1, -(2**63), 2**62, 2**63 - 1])
+    changes = [
+        st.fixed_dictionaries({"data": st.just(0)}),
+        st.fixed_dictionaries({"shape": st.none()}),
+        st.fixed_dictionaries({"ndim": st.sampled_from([-1, 65, 2**31 - 1])}),
+        st.fixed_dictionaries({"lanes": st.sampled_from([0, 2, 65535])}),
+        st.fixed_dictionaries({"bits": st.sampled_from([0, 1, 4, 24, 128, 255])}),
+        st.fixed_dictionaries({"code": st.sampled_from([3, 5, 7, 99, 255])}),
+        st.fixed_dictionaries({"device_type": st.sampled_from([0, 3 - d.device_type, 4, 10, -1])}),
+        st.fixed_dictionaries({"shape": st.tuples(*[sizes] * d.ndim)}),
+        st.fixed_dictionaries({"strides": st.tuples(*[st.sampled_from([2**62, -(2**63), 2**56])] * d.ndim)}),
+    ]
+    return st.one_of(changes).map(lambda change: dataclasses.replace(d, **change))
+
+
+@every_operator
+def test_impossible_arguments_are_refused(torch_host, name, monkeypatch):
+    raw = RawCall(torch_host, name, monkeypatch)
+
+    @given(st.data())
+    def check(data):
+        arguments = list(raw.arguments)
+        i = data.draw(st.integers(0, len(arguments) - 1))
+        if isinstance(arguments[i], Descriptor):
+            arguments[i] = data.draw(impossible_descriptors(arguments[i]) | st.sampled_from([3, 0.5, "x"]))
+        else:
+            arguments[i] = data.draw(st.sampled_from(["nonsense", float("nan"), float("inf"), 1e39]))
+        raw.assert_refused(arguments)
+
+    check()
+    raw.assert_refused([*raw.arguments, 1])
+    raw.assert_refused(raw.arguments[:1])
+
+
+@every_operator
+def test_smaller_arrays_run_within_their_bounds_or_are_refused(torch_host, name, monkeypatch):
+    raw = RawCall(torch_host, name, monkeypatch)
+
+    @given(st.data())
+    def check(data):
+        arguments = list(raw.arguments)
+        arrays = [i for i, value in enumerate(arguments) if isinstance(value, Descriptor)]
+        # One size changes wherever it occurs in some arrays, and one array may lose an axis.
+        old = data.draw(st.sampled_from(sorted({n for i in arrays for n in arguments[i].shape})))
+        new, flattened = data.draw(st.integers(0, old)), data.draw(st.none() | st.sampled_from(arrays))
+        for i in data.draw(st.just(arrays) | st.sets(st.sampled_from(arrays))):
+            shape = tuple(new if n == old else n for n in arguments[i].shape)[i == flattened :]
+            arguments[i] = dataclasses.replace(arguments[i], shape=shape, ndim=len(shape))
+        if call_raw(name, arguments):
+            return raw.assert_refused(arguments)
+        for placed, i, after in zip(raw.placed, arrays, raw.take_results(), strict=False):
+            used = int(np.prod(arguments[i].shape))
+            assert_same_bits(after.ravel()[used:], torch_host.get(placed.array).ravel()[used:])
+
+    check()
+
+
+@every_operator
+def test_byte_offsets_and_explicit_strides(torch_host, name, monkeypatch):
+    def moved(d):
+        strides = tuple(int(np.prod(d.shape[axis + 1 :])) for axis in range(d.ndim))
+        return dataclasses.replace(d, data=d.data - 4099, byte_offset=4099, strides=strides)
+
+    raw = RawCall(torch_host, name, monkeypatch)
+    assert call_raw(name, [moved(a) if isinstance(a, Descriptor) else a for a in raw.arguments]) is None
+    assert_same_bits(raw.take_results(), raw.expected)
+
+
+def test_bad_scratch(torch_host, monkeypatch):
+    raw = RawCall(torch_host, "decode_attention", monkeypatch)
+    *before, scratch = raw.arguments[:14]
+    for change, message in [
+        ({"shape": (scratch.shape[0] - 1,)}, "scratch has .* bytes, expected at least"),
+        ({"byte_offset": 4}, "scratch is strided or misaligned"),
+        ({"data": before[0].data}, "scratch overlaps"),
+    ]:
+        arguments = [*before, dataclasses.replace(scratch, **change), *raw.arguments[14:]]
+        raw.assert_refused(arguments)
+        assert re.search(message, call_raw("decode_attention", arguments)[1])
+
+
+def test_sizes_past_the_limits_are_refused_at_once():
+    def repeated(*shape, dtype="float16"):
+        return np.broadcast_to(np.zeros(shape[-1], dtype), shape)
+
+    cache, lengths = repeated(1, 16, 1, 8), repeated(1, dtype="int32")
+    for q in (repeated(2**22 + 1, 1, 8), repeated(1, 2**10, 2**10 + 1, 8)):
+        with pytest.raises(ValueError, match="q has shape .*, expected at most 4194304 sequences"):
+            tk.explain(tk.decode_attention, q, cache, cache, None, lengths)
+    with pytest.raises(ValueError, match="k_cache has shape .*, expected every size below"):
+        tk.explain(tk.decode_attention, cache[0, :1], *[repeated(2**31, 1, 1, 8)] * 2, None, lengths)
+    with pytest.raises(ValueError, match=r"x has shape .*, expected H \* D at most"):
+        tk.explain(tk.rope, repeated(2**28, 8), repeated(4), repeated(4))

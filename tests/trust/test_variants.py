@@ -1,0 +1,77 @@
+"""Every CUDA kernel that is compiled can be reached, and is right. (Each CPU test runs on every
+instruction set.)"""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from harness import ACTIVATIONS, explain, normal, verify
+from paged import paged
+
+import tvm_kernels as tk
+
+pytestmark = pytest.mark.gpu
+ACCESSES = dict(zip(ACTIVATIONS, ("float16", "bfloat16", "mixed"), strict=True))
+
+
+@pytest.fixture
+def reach(get_host):
+    """Verifies a call, and returns the kernels that it ran."""
+    host = get_host("torch-cuda")
+
+    def run(op, *args, **options):
+        verify(host, op, *args, **options)
+        return re.findall(r"cuda sm_\d+ (.*?), grid", explain(host, op, *args, **options))
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize(("vectors", "rows", "width"), [(1, 3, 1024), (2, 3, 8192), (4, 3, 16384)])
+def test_resident_norms(reach, dtype, vectors, rows, width, rng):
+    width //= 2 if dtype == "float32" else 1
+    x, row = normal(rng, (rows, width), dtype), normal(rng, width, dtype)
+    for adds, is_usual in itertools.product((False, True), repeat=2):
+        rare = {} if is_usual else {"return_inv_rms": True}
+        rms = {"residual": x if adds else None, **rare}
+        modulated = (tk.gate_add_norm_modulate, x, x, row) if adds else (tk.norm_modulate, x)
+        ran = {
+            "plain": reach(tk.fused_rms_norm, x, row, **rms),
+            "quantized": reach(tk.fused_rms_norm, x, row, quant="int8", **rms),
+            "modulated": reach(*modulated, row, row, bias=None if is_usual else row),
+        }
+        usual = ", usual" * (is_usual and dtype != "float32")
+        for family, kernels in ran.items():
+            assert kernels == [f"resident<{ACCESSES[dtype]}, {vectors} vectors, {'add+' * adds}{family}{usual}>"]
+
+
+@pytest.mark.parametrize("dtype", [*ACTIVATIONS, "strided"])
+def test_other_row_kernels(reach, dtype, rng):
+    access, width = ACCESSES.get(dtype, dtype), 63 if dtype == "strided" else 64
+    x = normal(rng, (5, 3, width), dtype if dtype in ACCESSES else "float16")
+    lse, angles = normal(rng, (5, 3), "float32"), normal(rng, (5, 16), "float32")
+    assert reach(tk.residual_gate_add, x, x, x) == [f"gate<{access}>"]
+    for kind in ("silu", "gelu", "gelu_tanh"):
+        assert reach(tk.gated_activation, x, x, activation=kind) == [f"activation<{access}>"]
+    assert reach(tk.merge_attention, x, lse, x, -lse) == [f"rows<{access}>"]
+    assert reach(tk.rope, x, angles, angles) == ["walking" if width == 63 else f"resident<{access}>"]
+    if width == 63:
+        assert reach(tk.rms_norm, x) + reach(tk.layer_norm, x) == ["walking<rms>", "walking<modulated>"]
+
+
+def test_timestep_kernels(reach, rng):
+    ran = [reach(tk.timestep_embedding, rng.uniform(0, 1000, count), 512) for count in (2, 2000)]
+    assert ran == [["embedding<1>"], ["embedding<4>"]]
+
+
+@pytest.mark.parametrize("stored", ["float16", "bfloat16", "float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("size", [64, 128, 256, 512])
+def test_attention_kernels(reach, stored, size, rng):
+    cache, scale = paged(rng, [300, 21], 1, size, stored), 1 / 64 if stored == "int8" else 1.0
+    for rows in (8, 16)[: 1 if size == 512 else 2]:
+        q = normal(rng, (2, rows, size), "bfloat16" if stored == "bfloat16" else "float16")
+        main, merge = reach(tk.decode_attention, q, *cache, k_scale=scale)
+        assert main.startswith(f"tensor_core<{stored}, {size}, {rows} rows>") and merge == "merge"
+    if cache[0].itemsize == 1:
+        assert reach(tk.decode_attention, q.astype(np.float32), *cache, k_scale=scale)[0] == "float32"
