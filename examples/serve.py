@@ -24,7 +24,9 @@ def gather_weights(model: Any, longest: int) -> dict[str, Any]:
         return torch.cat([getattr(parent, f"{name}_proj").weight for name in names]).T
 
     body, embedding = model.model, model.model.embed_tokens.weight
-    tables = body.rotary_emb(embedding.float()[:1], torch.arange(longest, device=model.device)[None])
+    tables = body.rotary_emb(
+        embedding.float()[:1], torch.arange(longest, device=model.device)[None]
+    )
     layers = [
         {
             "norms": (layer.input_layernorm.weight, layer.post_attention_layernorm.weight),
@@ -36,7 +38,13 @@ def gather_weights(model: Any, longest: int) -> dict[str, Any]:
         for layer in body.layers
     ]
     angles = [table[0].chunk(2, dim=1)[0] for table in tables]
-    return {"embedding": embedding, "angles": angles, "layers": layers, "norm": body.norm.weight, "head": model.lm_head.weight.T}
+    return {
+        "embedding": embedding,
+        "angles": angles,
+        "layers": layers,
+        "norm": body.norm.weight,
+        "head": model.lm_head.weight.T,
+    }
 
 
 def decode_step(eps: float, weights: Any, caches: Any, state: Any) -> tuple[Any, Any]:
@@ -75,11 +83,20 @@ class Engine:
         self.weights = gather_weights(model, longest)
         # The residual stream starts from these, and so is float32 whatever the model's dtype.
         self.weights["zeros"] = torch.zeros(rows, config.hidden_size, device=model.device)
-        shape = (config.num_hidden_layers, 2, pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
+        shape = (
+            config.num_hidden_layers,
+            2,
+            pages,
+            PAGE_SIZE,
+            config.num_key_value_heads,
+            config.head_dim,
+        )
         self.caches = [list(pair) for pair in self.weights["norm"].new_zeros(shape)]
         self.free_pages, self.waiting, self.running = list(range(pages)), collections.deque(), []
         # A row holds a request's token, position, slot, length and pages. An idle one has no slot.
-        self.idle = torch.tensor([[0, 0, -1, 0] + [0] * -(-longest // PAGE_SIZE)] * rows, dtype=torch.int32)
+        self.idle = torch.tensor(
+            [[0, 0, -1, 0] + [0] * -(-longest // PAGE_SIZE)] * rows, dtype=torch.int32
+        )
         self.decode = self.prepare_decode()
 
     def prepare_decode(self) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -102,7 +119,9 @@ class Engine:
 
     def submit(self, prompt: list[int], new_tokens: int) -> Request:
         if not prompt or new_tokens < 1 or len(prompt) + new_tokens > self.longest:
-            raise ValueError(f"a request has a prompt and an answer, of {self.longest} tokens at most")
+            raise ValueError(
+                f"a request has a prompt and an answer, of {self.longest} tokens at most"
+            )
         self.waiting.append(Request(list(prompt), len(prompt) + new_tokens))
         return self.waiting[-1]
 
@@ -125,8 +144,12 @@ class Engine:
             state = self.idle.clone()
             for row, r in zip(state, self.running, strict=False):
                 last = len(r.tokens) - 1
-                row[: 4 + len(r.pages)] = torch.tensor([r.tokens[last], last, r.slot(last), last + 1, *r.pages])
-            for request, token in zip(self.running, self.decode(state).argmax(-1).tolist(), strict=False):
+                row[: 4 + len(r.pages)] = torch.tensor(
+                    [r.tokens[last], last, r.slot(last), last + 1, *r.pages]
+                )
+            for request, token in zip(
+                self.running, self.decode(state).argmax(-1).tolist(), strict=False
+            ):
                 request.tokens.append(token)
         while self.waiting and len(self.running) < len(self.idle):
             needed = -(-self.waiting[0].limit // PAGE_SIZE)
@@ -156,10 +179,15 @@ def main(engine_class: type[Engine], device: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     engine = engine_class(transformers.LlamaForCausalLM.from_pretrained(arguments.model).to(device))
     for prompt in arguments.prompts:
-        chat = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        chat = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True
+        )
         engine.submit(chat["input_ids"], arguments.tokens)
     for request in engine.run():
-        print(tokenizer.decode(request.tokens, skip_special_tokens=True).partition("\nuser\n")[2], end="\n\n")
+        print(
+            tokenizer.decode(request.tokens, skip_special_tokens=True).partition("\nuser\n")[2],
+            end="\n\n",
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ import tvm_kernels as tk
 
 def to_jax(tensor: torch.Tensor) -> jax.Array:
     dtype = str(tensor.dtype).removeprefix("torch.").replace("int64", "int32")
-    return jnp.array((tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True), dtype)
+    return jnp.array(
+        (tensor.float() if tensor.is_floating_point() else tensor).numpy(force=True), dtype
+    )
 
 
 append_kv = jax.jit(tk.append_kv, donate_argnums=(0, 1))
@@ -23,7 +25,9 @@ append_kv = jax.jit(tk.append_kv, donate_argnums=(0, 1))
 class JaxEngine(serve.Engine):
     def prepare_decode(self) -> Callable[[torch.Tensor], Any]:
         self.weights, self.caches = jax.tree.map(to_jax, (self.weights, self.caches))
-        step = jax.jit(functools.partial(serve.decode_step, self.model.config.rms_norm_eps), donate_argnums=1)
+        step = jax.jit(
+            functools.partial(serve.decode_step, self.model.config.rms_norm_eps), donate_argnums=1
+        )
 
         def decode(state: torch.Tensor) -> jax.Array:
             with jax.default_matmul_precision("highest"):

@@ -26,9 +26,15 @@ def main() -> None:
     lengths = np.array([200 * count, 150, 7], np.int32)
     whole, split = PartitionSpec(), PartitionSpec(None, "keys")
     sharded = jax.shard_map(
-        attend, mesh=Mesh(jax.devices(), "keys"), in_specs=(whole, split, split, whole), out_specs=whole, check_vma=False
+        attend,
+        mesh=Mesh(jax.devices(), "keys"),
+        in_specs=(whole, split, split, whole),
+        out_specs=whole,
+        check_vma=False,
     )
-    np.testing.assert_allclose(jax.jit(sharded)(q, k, v, lengths), tk.decode_attention(q, k, v, None, lengths), atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jit(sharded)(q, k, v, lengths), tk.decode_attention(q, k, v, None, lengths), atol=1e-5
+    )
     print(f"{count} parts give the attention over the whole cache")
 
 

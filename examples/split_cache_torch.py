@@ -11,7 +11,9 @@ import torch.distributed as dist
 import tvm_kernels as tk
 
 
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+def attend(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, lengths: torch.Tensor
+) -> torch.Tensor:
     """`k` and `v` are this rank's run of every sequence's slots, and `lengths` count all ranks'."""
     own = (lengths - dist.get_rank() * k.shape[1]).clamp(0, k.shape[1])
     part = tk.decode_attention(q, k, v, None, own, return_lse=True)

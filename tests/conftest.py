@@ -18,9 +18,15 @@ from tvm_kernels._library import exported
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 # A test's fixtures serve all of its examples.
-_common = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+_common = {
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(hypothesis.HealthCheck),
+}
 hypothesis.settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
-hypothesis.settings.register_profile("long", max_examples=3000, derandomize=False, print_blob=True, **_common)
+hypothesis.settings.register_profile(
+    "long", max_examples=3000, derandomize=False, print_blob=True, **_common
+)
 hypothesis.settings.load_profile("quick")
 
 
@@ -139,6 +145,8 @@ def restores_threads():
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.stats.get("skipped", [])
-    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ") for report in reports)
+    reasons = collections.Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in reports
+    )
     for reason, count in reasons.most_common():
         terminalreporter.write_line(f"skipped {count}: {reason}")

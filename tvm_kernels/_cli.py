@@ -31,11 +31,22 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("check", help="test every back end of this machine, for a bug report")
     bench = commands.add_parser("bench", help="time the operators beside the installed peers")
     for command in (demo, bench):
-        command.add_argument("--device", choices=["cuda", "cpu"], help="by default the GPU, if there is one")
-    bench.add_argument("filters", nargs="*", type=_pattern, help="regular expressions that a case's title must all match")
-    bench.add_argument("--peers", type=_pattern, default="", help="a regular expression for the peers to run")
+        command.add_argument(
+            "--device", choices=["cuda", "cpu"], help="by default the GPU, if there is one"
+        )
+    bench.add_argument(
+        "filters",
+        nargs="*",
+        type=_pattern,
+        help="regular expressions that a case's title must all match",
+    )
+    bench.add_argument(
+        "--peers", type=_pattern, default="", help="a regular expression for the peers to run"
+    )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="write all figures there")
-    bench.add_argument("--plot", type=_new_file, metavar="FILE", help="draw a chart there (.png or .svg)")
+    bench.add_argument(
+        "--plot", type=_new_file, metavar="FILE", help="draw a chart there (.png or .svg)"
+    )
     return parser
 
 

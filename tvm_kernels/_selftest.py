@@ -18,7 +18,9 @@ from ._library import exported
 Sample = tuple[str, tuple, dict[str, Any]]
 
 
-def samples(dtype: str, tokens: int, heads: int, head_size: int, stored: str | None = None) -> Iterator[Sample]:
+def samples(
+    dtype: str, tokens: int, heads: int, head_size: int, stored: str | None = None
+) -> Iterator[Sample]:
     """A call of every operator, for a model of these sizes whose cache has the dtype `stored`."""
     rng, width = np.random.default_rng(tokens), 4 * heads * head_size
 
@@ -104,17 +106,29 @@ def demo(gpu: int | None) -> int:
 
 def check(gpu_count: int) -> int:
     sizes = ((1, 8, 128, None), (37, 1, 64, "float8_e4m3fn"), (5, 3, 46, None), (2, 8, 256, "int8"))
-    calls = [s for dtype in ("float16", "bfloat16", "float32") for size in sizes for s in samples(dtype, *size)]
+    calls = [
+        s
+        for dtype in ("float16", "bfloat16", "float32")
+        for size in sizes
+        for s in samples(dtype, *size)
+    ]
     instruction_sets = list(exported("_build_info")()["instruction_sets"])
     back_ends = [(f"cpu {name}", name, None) for name in instruction_sets]
     failures = 0
-    for title, instruction_set, gpu in [*back_ends, *((f"cuda:{i}", None, i) for i in range(gpu_count))]:
+    for title, instruction_set, gpu in [
+        *back_ends,
+        *((f"cuda:{i}", None, i) for i in range(gpu_count)),
+    ]:
         exported("_set_instruction_set")(instruction_set or instruction_sets[-1])
         start, wrong = time.perf_counter(), []
         for sample in calls:
             ran, problem = run(sample, gpu)
-            wrong += [f"  {ran}\n    of {sample[1][0].dtype} {sample[1][0].shape}: {problem}"] * bool(problem)
-        print(f"{title}: {len(calls) - len(wrong)} of {len(calls)} calls right, in {time.perf_counter() - start:.1f} s")
+            wrong += [
+                f"  {ran}\n    of {sample[1][0].dtype} {sample[1][0].shape}: {problem}"
+            ] * bool(problem)
+        print(
+            f"{title}: {len(calls) - len(wrong)} of {len(calls)} calls right, in {time.perf_counter() - start:.1f} s"
+        )
         print("".join(f"{line}\n" for line in wrong), end="")
         failures += len(wrong)
     print(f"FAILED: {failures} wrong. Please report all of this output." if failures else "passed")

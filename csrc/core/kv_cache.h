@@ -1,6 +1,11 @@
 // A paged cache of keys and values, and the small arrays that go with it.
 #pragma once
 
+#ifdef __CUDACC__
+#include <tvm_kernels/device/global.cuh>
+#endif
+
+#include <algorithm>
 #include <cstring>
 
 #include "core/divisor.h"
@@ -27,9 +32,19 @@ TK_INLINE int64_t read_index(const Row& row, int64_t i) {
                                     : read_element<int64_t>(address);
 }
 
-struct ReadIndex {
-  TK_INLINE int64_t operator()(const Row& row, int64_t i) const { return read_index(row, i); }
-};
+/// The same, saturated to 32 bits, or `fallback` if the array is absent. On the GPU it has no branch,
+/// so that several are in flight together.
+TK_INLINE int read_small_index(const Row& row, int i, int fallback) {
+#ifdef __CUDA_ARCH__
+  const int* words = reinterpret_cast<const int*>(row.data + uint32_t(i) * row.step);
+  device::Array<int, 1> low{{fallback}}, high{};
+  device::load_if(bool(row), low, words);
+  device::load_if(row.dtype == DType::kInt64, high, words + 1);
+  return row.dtype != DType::kInt64 || high[0] == low[0] >> 31 ? low[0] : INT32_MAX ^ high[0] >> 31;
+#else
+  return row ? std::clamp<int64_t>(read_index(row, i), INT32_MIN, INT32_MAX) : fallback;
+#endif
+}
 
 /// Either of K and V. Strides are in bytes, and a head's elements are contiguous.
 struct Cache4d {

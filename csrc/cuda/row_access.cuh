@@ -29,6 +29,7 @@ struct Packed {
   using Floats = Array<float, kSize>;
 
   TK_DEVICE static bool can_fetch(DType dtype) { return dtype != DType::kFloat32; }
+  TK_DEVICE static char* address(const Row& row, int64_t column) { return row.data + 2 * column; }
 
   TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
     Raw raw{};
@@ -46,8 +47,10 @@ struct Packed {
   }
   /// The sum in the wider of the two dtypes.
   TK_DEVICE static Raw add(const Raw& a, DType, const Raw& b, DType) {
-    using Pairs = Array<std::conditional_t<kSame<T, float16>, __half2, __nv_bfloat162>, 4>;
-    return bit_cast<Raw>(bit_cast<Pairs>(a) + bit_cast<Pairs>(b));
+    return each_pair(a, b, [](Pair x, Pair y) { return __hadd2_rn(x, y); });
+  }
+  TK_DEVICE static Raw multiply(const Raw& a, const Raw& b) {
+    return each_pair(a, b, [](Pair x, Pair y) { return __hmul2_rn(x, y); });
   }
 
   TK_DEVICE static Floats load(const Row& row, int64_t column) {
@@ -63,6 +66,17 @@ struct Packed {
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     return widen(narrow(values, dtype), dtype);
   }
+
+ private:
+  using Pair = std::conditional_t<kSame<T, float16>, __half2, __nv_bfloat162>;
+
+  template <class F>
+  TK_DEVICE static Raw each_pair(const Raw& a, const Raw& b, F f) {
+    Raw result;
+#pragma unroll
+    for (int i = 0; i < Raw::kSize; ++i) result[i] = bit_cast<uint32>(f(bit_cast<Pair>(a[i]), bit_cast<Pair>(b[i])));
+    return result;
+  }
 };
 
 /// Aligned rows in any mix of activation dtypes, which are told apart at run time. The 16-bit ones
@@ -73,6 +87,7 @@ struct Mixed {
   using Floats = Array<float, kSize>;
 
   TK_DEVICE static bool can_fetch(DType) { return true; }
+  TK_DEVICE static char* address(const Row& row, int64_t column) { return row.address(column); }
 
   TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
     const bool is_wide = row.dtype == DType::kFloat32;
@@ -225,6 +240,9 @@ class Operand {
     if (row.step == 0) return filled<typename Access::Floats>(load_float(row.data, row.dtype));
     return access.load(row, column);
   }
+
+  /// For a caller that knows the case to be the usual one.
+  TK_DEVICE const auto& fetched() const { return fetched_; }
 
  private:
   TK_DEVICE static bool is_early(const Row& row) { return row.step != 0 && Access::can_fetch(row.dtype); }

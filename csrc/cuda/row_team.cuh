@@ -44,6 +44,26 @@ TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
   return fold(map(values, [](float value) { return fabsf(value); }), Max{});
 }
 
+/// The warp's sum of element `lane % N`, in the order of `warp_sum`. At each of the first steps a
+/// lane hands half of its elements to its neighbour, which takes far fewer shuffles.
+template <int N, int kStep = 1>
+TK_DEVICE float spread_warp_sums(const Array<float, N>& values) {
+  if constexpr (N == 1) {
+    float sum = values[0];
+#pragma unroll
+    for (int step = kStep; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    return sum;
+  } else {
+    const bool is_odd = threadIdx.x & kStep;
+    Array<float, N / 2> kept;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      kept[i / 2] = (is_odd ? values[i + 1] : values[i]) + __shfl_xor_sync(kAllLanes, is_odd ? values[i] : values[i + 1], kStep);
+    }
+    return spread_warp_sums<N / 2, 2 * kStep>(kept);
+  }
+}
+
 /// How a launch shares out rows. threadIdx.x runs along a row and threadIdx.y over rows. A team is
 /// a power of two of lanes in a warp, or a whole block, or a whole cluster.
 struct RowPlan {
@@ -55,7 +75,7 @@ struct RowPlan {
   int rows_ahead;  ///< How far ahead of its own row a team fetches one into L2, or 0.
 
   TK_INLINE int cluster() const { return 1 << cluster_log2; }
-  TK_INLINE int warps_per_row() const { return threads / kWarpSize << cluster_log2; }
+  TK_INLINE int warps_per_row() const { return unsigned(threads) / kWarpSize << cluster_log2; }
 
   LaunchShape shape(int64_t rows) const {
     const int shared_floats = threads > kWarpSize ? warps_per_row() * vectors * 2 : 0;
@@ -83,6 +103,7 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int
 enum class SecondRound { kNone, kSum, kMax };
 
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
+/// A warp holds one run of columns. With four vectors a team has whole warps, so offsets are constants.
 /// It can take one sum, and then the second round that it was made for.
 template <int kSize, int kVectors>
 class ResidentTeam {
@@ -107,7 +128,7 @@ class ResidentTeam {
   TK_DEVICE int row() const { return row_; }
   TK_DEVICE bool prefetches() const { return blockIdx.x < plan_.prefetching_blocks; }
   TK_DEVICE int column(int k) const {
-    return ((rank_ * kVectors + k) * blockDim.x + threadIdx.x) * kSize;
+    return (warp() * kVectors * kWarpSize + k * lanes() + lane()) * kSize;
   }
   TK_DEVICE bool holds(int k) const { return column(k) < width_; }
   TK_DEVICE bool leads() const { return column(0) == 0 && width_ > 0; }
@@ -132,33 +153,37 @@ class ResidentTeam {
 
   /// The row's sum, from one partial sum per vector.
   TK_DEVICE float sum(const Array<float, kVectors>& partial, int round = 0) const {
-    if (blockDim.x <= kWarpSize) return fold(warp_sum(partial, blockDim.x), Sum{});
+    if (blockDim.x <= kWarpSize) return fold(warp_sum(partial, lanes()), Sum{});
 #if __CUDA_ARCH__ >= 900
     if (plan_.cluster_log2 > 0 && round == 0) cluster_wait();
 #endif
-    const float* parts = exchange(round, warp_sum(partial));
+    const float* parts = exchange<kVectors>(round, spread_warp_sums(partial));
     constexpr int kPartsPerSegment = kSegment / (kWarpSize * kSize);
     const int count = plan_.warps_per_row() * kVectors;
     const auto part = [&](int i) { return i < count ? parts[i] : 0; };
     const auto segment = [&](int i) { return kPartsPerSegment == 2 ? part(2 * i) + part(2 * i + 1) : part(i); };
-    float slot = segment(lane_index());
+    float slot = segment(lane());
 #pragma unroll 1
-    for (int first = kWarpSize; first * kPartsPerSegment < count; first += kWarpSize) slot += segment(first + lane_index());
+    for (int first = kWarpSize; first * kPartsPerSegment < count; first += kWarpSize) slot += segment(first + lane());
     return warp_sum(slot);
   }
 
   /// The row's maximum of magnitudes.
   TK_DEVICE float max(float partial) const {
-    if (blockDim.x <= kWarpSize) return warp_max(partial, blockDim.x);
+    if (blockDim.x <= kWarpSize) return warp_max(partial, lanes());
     const int count = plan_.warps_per_row();
-    const float* parts = exchange(1, Array<float, 1>{{warp_max_magnitude(partial)}});
-    float largest = lane_index() < count ? parts[lane_index()] : 0;
+    const float* parts = exchange<1>(1, warp_max_magnitude(partial));
+    float largest = lane() < count ? parts[lane()] : 0;
 #pragma unroll 1
-    for (int i = lane_index() + kWarpSize; i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
+    for (int i = lane() + kWarpSize; i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
     return warp_max_magnitude(largest);
   }
 
  private:
+  TK_DEVICE int warp() const { return (rank_ * blockDim.x + threadIdx.x) / kWarpSize; }
+  TK_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
+  TK_DEVICE static int lanes() { return kVectors == 4 ? kWarpSize : min(blockDim.x, kWarpSize); }
+
 #if __CUDA_ARCH__ >= 900
   TK_DEVICE static Mailbox& mailbox(int round) {
     __shared__ Mailbox mailboxes[2];
@@ -166,27 +191,21 @@ class ResidentTeam {
   }
 #endif
 
-  // Gives every block of the team all warps' values, in the order of their columns.
+  // Gives every block of the team all warps' N values, in the order of their columns. A lane has
+  // value `lane % N`.
   template <int N>
-  TK_DEVICE const float* exchange(int round, const Array<float, N>& values) const {
+  TK_DEVICE const float* exchange(int round, float value) const {
     extern __shared__ float shared_floats[];
     float* parts = shared_floats + round * plan_.warps_per_row() * kVectors;
-    const int warps = blockDim.x / kWarpSize;
-    float* mine = parts + rank_ * N * warps + threadIdx.x / kWarpSize;
+    float* mine = parts + warp() * N + lane() % N;
 #if __CUDA_ARCH__ >= 900
     if (plan_.cluster_log2 > 0) {
-      if (lane_index() < plan_.cluster()) {
-#pragma unroll
-        for (int k = 0; k < N; ++k) mailbox(round).send(lane_index(), mine + k * warps, values[k]);
-      }
+      if (lane() / N < plan_.cluster()) mailbox(round).send(lane() / N, mine, value);
       mailbox(round).wait();
       return parts;
     }
 #endif
-    if (lane_index() == 0) {
-#pragma unroll
-      for (int k = 0; k < N; ++k) mine[k * warps] = values[k];
-    }
+    if (lane() < N) *mine = value;
     __syncthreads();
     return parts;
   }

@@ -37,7 +37,7 @@ std::string describe(const AnyView& value) {
     case kTVMFFIFloat:
       return concat(value.cast<double>());
     case kTVMFFIDataType:
-      return tvm::ffi::DLDataTypeToString(value.cast<DLDataType>());
+      return to_text(value.cast<DLDataType>());
     case kTVMFFITensor:
     case kTVMFFIDLTensorPtr:
       return "an array";

@@ -1,7 +1,5 @@
 #include "ffi/tensor.h"
 
-#include <tvm/ffi/dtype.h>
-
 namespace tvm_kernels {
 namespace {
 
@@ -39,6 +37,12 @@ std::string to_text(Extents shape) {
   std::string text;
   for (int64_t extent : shape) text += concat(text.empty() ? "" : ", ", extent);
   return "[" + text + "]";
+}
+
+std::string to_text(DLDataType dtype) {
+  if (const DType known = to_dtype(dtype); known != DType::kNone) return name_of(known);
+  if (dtype.code == kDLComplex && dtype.lanes == 1) return concat("complex", int(dtype.bits));
+  return concat("(DLPack code ", int(dtype.code), ", ", int(dtype.bits), " bits, ", dtype.lanes, " lanes)");
 }
 
 DType to_dtype(DLDataType dtype) {
@@ -124,10 +128,7 @@ void Tensor::assign(const char* name, tvm::ffi::TensorView view, bool allow_plac
 
 const Tensor& Tensor::dtype(DTypeSet accepted, const char* why) const {
   if (!*this || accepted.contains(dtype_)) return *this;
-  const std::string given = dtype_ != DType::kNone
-                                ? name_of(dtype_)
-                                : std::string(tvm::ffi::DLDataTypeToString(given_dtype_));
-  type_error(name_, " has dtype ", given, ", expected ", accepted.text(), because(why));
+  type_error(name_, " has dtype ", to_text(given_dtype_), ", expected ", accepted.text(), because(why));
 }
 
 const Tensor& Tensor::shape(Extents expected, const char* why) const {

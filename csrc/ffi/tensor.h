@@ -27,6 +27,7 @@ class Shape {
 };
 
 std::string to_text(Extents shape);
+std::string to_text(DLDataType dtype);
 DType to_dtype(DLDataType dtype);
 
 class Tensor {

@@ -7,7 +7,12 @@ import tvm_kernels as tk
 from tvm_kernels._dtypes import numpy_dtype
 
 
-@pytest.fixture(params=[pytest.param(False, id="compiles"), pytest.param(True, id="runs", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param(False, id="compiles"),
+        pytest.param(True, id="runs", marks=pytest.mark.gpu),
+    ]
+)
 def run_kernel(request, get_host, nvrtc):
     """`run_kernel(header, source, *arrays)` gives what the kernel `test` wrote.
 
@@ -18,7 +23,9 @@ def run_kernel(request, get_host, nvrtc):
     def run(header, source, *arguments, name="test", block=32, grid=1, oldest=80):
         source = f"#include <tvm_kernels/device/{header}.cuh>\nusing namespace tvm_kernels::device;\n{source}"
         if not request.param:
-            assert isinstance(tk.compile_kernel(source, name, architectures=[oldest, 90]), tk.Kernel)
+            assert isinstance(
+                tk.compile_kernel(source, name, architectures=[oldest, 90]), tk.Kernel
+            )
             raise Compiled
         host = get_host("torch-cuda")
         arrays = [poison(a[0], numpy_dtype(a[1])) if isinstance(a, tuple) else a for a in arguments]

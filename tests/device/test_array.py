@@ -56,7 +56,9 @@ def test_cast_of_every_16_bit_value(run_kernel, dtype):
       for (int k = 0; k < 4; ++k) single[4 * i + k] = cast<{C_TYPES[dtype]}>(in[i][k / 2][k % 2]);
     }}"""
     codes = np.arange(65536, dtype=np.uint16)
-    values = np.concatenate([codes.view(numpy_dtype(t)).astype("f") for t in ("float16", "bfloat16")])
+    values = np.concatenate(
+        [codes.view(numpy_dtype(t)).astype("f") for t in ("float16", "bfloat16")]
+    )
     outputs = [(values.shape, name) for name in (dtype, dtype, "float32")]
     packed, single, back = run_kernel("cast", source, values, *outputs, grid=128, block=256)
     limits = {"int8": (-128, 127), "float8_e4m3fn": (-448, 448), "float8_e5m2": (-57344, 57344)}

@@ -21,12 +21,15 @@ def test_load_matrices(run_kernel, count, rng):
     }}"""
     matrices = rng.integers(0, 65535, (4, 8, 8), np.uint16)
     out = run_kernel("mma", source, matrices, ((2, 32, count), "uint32"))
-    plain, transposed = out.view(np.uint16).reshape(2, 32, count, 2).swapaxes(1, 2).reshape(2, count, 8, 8)
+    plain, transposed = (
+        out.view(np.uint16).reshape(2, 32, count, 2).swapaxes(1, 2).reshape(2, count, 8, 8)
+    )
     assert (plain == matrices[:count]).all() and (transposed == matrices[:count].mT).all()
 
 
 @pytest.mark.parametrize(
-    ("dtype", "name"), [("float16", "float16"), ("bfloat16", "bfloat16"), ("float8_e4m3fn", "float8_e4m3")]
+    ("dtype", "name"),
+    [("float16", "float16"), ("bfloat16", "bfloat16"), ("float8_e4m3fn", "float8_e4m3")],
 )
 def test_product_into_a_tile(run_kernel, dtype, name, rng):
     source = f"""
@@ -41,7 +44,10 @@ def test_product_into_a_tile(run_kernel, dtype, name, rng):
       tile.each([&](float value, int i, int j) {{ out[24 * tile.row(i) + tile.column(j)] = value; }});
     }}"""
     stored = numpy_dtype(dtype)
-    a, b = (rng.integers(-8, 8, (rows, 32 // stored.itemsize)).astype("f").astype(stored) for rows in (32, 24))
+    a, b = (
+        rng.integers(-8, 8, (rows, 32 // stored.itemsize)).astype("f").astype(stored)
+        for rows in (32, 24)
+    )
     out = run_kernel("tile", source, a, b, ((32, 24), "float32"), oldest=89 if "8" in dtype else 80)
     assert (out == wide(a) @ wide(b).T).all()
 

@@ -11,7 +11,8 @@ import tvm_kernels as tk
 
 rng = np.random.default_rng(0)
 x, update, gate, weight, cos, t = (
-    rng.standard_normal(shape, np.float32) for shape in [(4, 6, 64), (4, 6, 64), (4, 1, 64), (64,), (6, 32), (4, 6)]
+    rng.standard_normal(shape, np.float32)
+    for shape in [(4, 6, 64), (4, 6, 64), (4, 1, 64), (64,), (6, 32), (4, 6)]
 )
 
 
@@ -29,7 +30,9 @@ def everything(x, update, t):
     )
 
 
-for kind, spec in itertools.product((AxisType.Auto, AxisType.Explicit), (("a", "b"), (("a", "b"), None))):
+for kind, spec in itertools.product(
+    (AxisType.Auto, AxisType.Explicit), (("a", "b"), (("a", "b"), None))
+):
     sharding = NamedSharding(jax.make_mesh((2, 2), ("a", "b"), (kind, kind)), PartitionSpec(*spec))
     sharded = jax.device_put((x, update, t), sharding)
     text = jax.jit(everything).lower(*sharded).compile().as_text()

@@ -16,20 +16,30 @@ if device == "cuda":
 mesh = init_device_mesh(device, (dist.get_world_size(),))
 torch.manual_seed(0)
 x, update, gate, weight, cos, t = (
-    torch.randn(shape).to(device) for shape in [(4, 5, 64), (4, 5, 64), (4, 1, 64), (64,), (4, 32), (4, 5)]
+    torch.randn(shape).to(device)
+    for shape in [(4, 5, 64), (4, 5, 64), (4, 1, 64), (64,), (4, 32), (4, 5)]
 )
 CALLS = [
     lambda x, update, t: tk.add_rms_norm(x, update, weight),
-    lambda x, update, t: tk.fused_rms_norm(x, weight, quant="int8", group_size=32, return_inv_rms=True),
+    lambda x, update, t: tk.fused_rms_norm(
+        x, weight, quant="int8", group_size=32, return_inv_rms=True
+    ),
     lambda x, update, t: tk.gate_add_norm_modulate(x, update, gate, weight, gate),
-    lambda x, update, t: (tk.rms_norm(x), tk.layer_norm(x, weight), tk.norm_modulate(x, gate, gate)),
+    lambda x, update, t: (
+        tk.rms_norm(x),
+        tk.layer_norm(x, weight),
+        tk.norm_modulate(x, gate, gate),
+    ),
     lambda x, update, t: (tk.residual_gate_add(x, update, gate), tk.gated_activation(x, update)),
     lambda x, update, t: (tk.timestep_embedding(t, 16), *tk.merge_attention(x, t, update, t)),
     lambda x, update, t: (tk.rope(x[:, :, None], cos[:, None], cos[:, None]),),
 ]
 
 for axis in (0, 1):  # The second is uneven.
-    sharded = [distribute_tensor(a.clone(), mesh, [Shard(axis)], src_data_rank=None) for a in (x, update, t)]
+    sharded = [
+        distribute_tensor(a.clone(), mesh, [Shard(axis)], src_data_rank=None)
+        for a in (x, update, t)
+    ]
     for call in CALLS:
         with CommDebugMode() as communication:
             results = call(*sharded)
@@ -37,8 +47,12 @@ for axis in (0, 1):  # The second is uneven.
         for result, whole in zip(results, call(x, update, t), strict=True):
             if whole is not None:
                 assert result.placements == (Shard(axis),) and result.shape == whole.shape
-                assert torch.equal(result.to_local(), whole.chunk(mesh.size(), axis)[dist.get_rank()])
+                assert torch.equal(
+                    result.to_local(), whole.chunk(mesh.size(), axis)[dist.get_rank()]
+                )
     assert tk.rms_norm(sharded[0], out=sharded[0]) is sharded[0]
-    assert torch.equal(sharded[0].to_local(), tk.rms_norm(x).chunk(mesh.size(), axis)[dist.get_rank()])
+    assert torch.equal(
+        sharded[0].to_local(), tk.rms_norm(x).chunk(mesh.size(), axis)[dist.get_rank()]
+    )
 print("rank is right")
 dist.destroy_process_group()

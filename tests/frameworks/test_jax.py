@@ -24,11 +24,21 @@ def test_jit(jax_host, jax, name):
 @pytest.mark.parametrize("batched", ["first", "last", "all"])
 def test_vmap(jax_host, jax, name, batched):
     sample = Sample(name)
-    chosen = range(len(sample.arrays))[{"first": slice(1), "last": slice(-1, None), "all": slice(None)}[batched]]
-    items = [sample.arrays, [a[::-1].copy() if i in chosen else a for i, a in enumerate(sample.arrays)]]
-    stacked = [np.stack(pair) if i in chosen else pair[0] for i, pair in enumerate(zip(*items, strict=True))]
+    chosen = range(len(sample.arrays))[
+        {"first": slice(1), "last": slice(-1, None), "all": slice(None)}[batched]
+    ]
+    items = [
+        sample.arrays,
+        [a[::-1].copy() if i in chosen else a for i, a in enumerate(sample.arrays)],
+    ]
+    stacked = [
+        np.stack(pair) if i in chosen else pair[0]
+        for i, pair in enumerate(zip(*items, strict=True))
+    ]
     axes = [0 if i in chosen else None for i in range(len(stacked))]
-    results = as_tuple(fetch(jax_host, jax.vmap(sample.function, axes)(*map(jax_host.put, stacked))))
+    results = as_tuple(
+        fetch(jax_host, jax.vmap(sample.function, axes)(*map(jax_host.put, stacked)))
+    )
     for i, item in enumerate(items):
         alone = fetch(jax_host, sample.function(*map(jax_host.put, item)))
         assert_same_bits([r if r is None else r[i] for r in results], alone)
@@ -40,14 +50,24 @@ def test_scan_with_donated_caches(jax_host, jax, rng):
         caches = tk.append_kv(*caches, k, -k, slot)
         return caches, tk.decode_attention(k, *caches, None, slot + 1)
 
-    values, keys = normal(rng, (2, 1, 4096, 2, 64), "float32"), normal(rng, (6, 1, 2, 64), "float32")
+    values, keys = (
+        normal(rng, (2, 1, 4096, 2, 64), "float32"),
+        normal(rng, (6, 1, 2, 64), "float32"),
+    )
     slots = np.arange(6, dtype=np.int32)[:, None]
-    caches, new = tuple(jax_host.put(cache) + 0 for cache in values), tuple(map(jax_host.put, (keys, slots)))
+    caches, new = (
+        tuple(jax_host.put(cache) + 0 for cache in values),
+        tuple(map(jax_host.put, (keys, slots))),
+    )
     pointers = [cache.unsafe_buffer_pointer() for cache in caches]
-    compiled = jax.jit(lambda *a: jax.lax.scan(step, *a), donate_argnums=0).lower(caches, new).compile()
+    compiled = (
+        jax.jit(lambda *a: jax.lax.scan(step, *a), donate_argnums=0).lower(caches, new).compile()
+    )
     caches, outputs = compiled(caches, new)
     assert [cache.unsafe_buffer_pointer() for cache in caches] == pointers
-    assert not [line for line in compiled.as_text().splitlines() if "4096,2,64" in line and " copy(" in line]
+    assert not [
+        line for line in compiled.as_text().splitlines() if "4096,2,64" in line and " copy(" in line
+    ]
 
     expected = [step(values, pair)[1] for pair in zip(keys, slots, strict=True)]
     np.testing.assert_allclose(outputs, expected, atol=1e-5)

@@ -10,7 +10,10 @@ def visible(host):
 
 def test_dtensors_are_not_gathered(torch_host):
     script = ROOT / "tests/frameworks/shards_torch.py"
-    assert python(*TORCHRUN, script, torch_host.device, **visible(torch_host)).count("rank is right") == 2
+    assert (
+        python(*TORCHRUN, script, torch_host.device, **visible(torch_host)).count("rank is right")
+        == 2
+    )
 
 
 def test_sharded_jax_arrays_are_not_gathered(get_host):

@@ -57,7 +57,11 @@ def test_ordered_with_the_current_stream(streaming, nvrtc, name):
 
 @every_operator
 def test_nothing_is_read_before_the_dependency_wait(get_host, nvrtc, name):
-    host, sample, copy = get_host("torch-cuda"), Sample(name), tk.compile_kernel(LATE_COPY, "slow_copy")
+    host, sample, copy = (
+        get_host("torch-cuda"),
+        Sample(name),
+        tk.compile_kernel(LATE_COPY, "slow_copy"),
+    )
     if name == "fused_rms_norm":
         sample.keys.append("static_scale"), sample.arrays.append(np.array([0.02], np.float32))
     expected = fetch(host, sample.function(*sample.on(host)))
@@ -85,7 +89,10 @@ def test_a_replay_sees_new_inputs(streaming, name):
 @pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
 def test_one_graph_while_sequences_grow_come_and_go(get_host, stored, rng):
     host = get_host("torch-cuda")
-    q, (k, v, table, lengths) = normal(rng, (6, 8, 128), "bfloat16"), paged(rng, [3000] * 6, 2, 128, stored)
+    q, (k, v, table, lengths) = (
+        normal(rng, (6, 8, 128), "bfloat16"),
+        paged(rng, [3000] * 6, 2, 128, stored),
+    )
     arrays = [host.put(array) for array in (q, k, v, table, lengths)]
     tk.decode_attention(*arrays)
     results, replay = capture(host, lambda: tk.decode_attention(*arrays, return_lse=True))
@@ -134,10 +141,17 @@ def test_cupy_results_come_from_its_pool(get_host):
 
 
 def test_managed_memory_is_cuda_and_pinned_is_cpu(get_host, rng):
-    host, torch, values = get_host("cupy-cuda"), get_host("torch-cuda").torch, normal(rng, (4, 64), "float32")
+    host, torch, values = (
+        get_host("cupy-cuda"),
+        get_host("torch-cuda").torch,
+        normal(rng, (4, 64), "float32"),
+    )
     with host.cupy.cuda.using_allocator(host.cupy.cuda.malloc_managed):
         managed = host.put(values)
-    assert_same_bits(host.get(tk.rms_norm(managed, host.put(values[0]))), host.get(tk.rms_norm(*map(host.put, (values, values[0])))))
+    assert_same_bits(
+        host.get(tk.rms_norm(managed, host.put(values[0]))),
+        host.get(tk.rms_norm(*map(host.put, (values, values[0])))),
+    )
     pinned = torch.from_numpy(values).pin_memory()
     assert_same_bits(tk.rms_norm(pinned, values[0]).numpy(), tk.rms_norm(values, values[0]))
 

@@ -67,7 +67,9 @@ def test_export_saves_and_loads(torch_host, torch, name):
     sample, file = Sample(name), io.BytesIO()
     torch.export.save(torch.export.export(Module(), tuple(sample.on(torch_host))), file)
     results = torch.export.load(io.BytesIO(file.getvalue())).module()(*sample.on(torch_host))
-    assert_same_bits(fetch(torch_host, results), fetch(torch_host, Module()(*sample.on(torch_host))))
+    assert_same_bits(
+        fetch(torch_host, results), fetch(torch_host, Module()(*sample.on(torch_host)))
+    )
 
 
 @every_operator
@@ -79,7 +81,9 @@ def test_meta_tensors_and_inference_mode(torch_host, torch, name):
     with torch.inference_mode():
         results = sample.function(*sample.on(torch_host))
     assert_same_bits(fetch(torch_host, results), eagerly(torch_host, sample))
-    assert layouts(sample.function(*(a.to("meta") for a in sample.on(torch_host)))) == layouts(results)
+    assert layouts(sample.function(*(a.to("meta") for a in sample.on(torch_host)))) == layouts(
+        results
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -99,9 +103,13 @@ def test_compiled_append_stays_in_place(torch_host, torch, views, dynamic, rng):
     compiled = torch.compile(step, fullgraph=True, dynamic=dynamic)
     compiled(*arguments)
     tk.append_kv(values[:, 0], values[:, 1], new[0] + 1, *new[1:])
-    assert_same_bits(torch_host.get(torch.stack(caches, 1) if views == "separate" else joint), values)
+    assert_same_bits(
+        torch_host.get(torch.stack(caches, 1) if views == "separate" else joint), values
+    )
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         compiled(*arguments)
     largest = max(max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events())
     assert largest < values.nbytes / 4
@@ -184,7 +192,9 @@ def test_errors_while_tracing(torch_host, torch):
 def test_module_is_a_drop_in(torch_host, torch, shape, options, rng):
     from tvm_kernels.nn import RMSNorm
 
-    theirs, ours = (c(shape, device=torch_host.device, **options) for c in (torch.nn.RMSNorm, RMSNorm))
+    theirs, ours = (
+        c(shape, device=torch_host.device, **options) for c in (torch.nn.RMSNorm, RMSNorm)
+    )
     for parameter in theirs.parameters():
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(theirs.state_dict())

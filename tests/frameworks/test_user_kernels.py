@@ -34,7 +34,9 @@ def compiles(monkeypatch, tmp_path, nvrtc):
 @pytest.mark.parametrize("framework", ["torch", "cupy", "jax", "dlpack"])
 def test_every_framework(get_host, framework, rng):
     host, (x, y) = get_host(f"{framework}-cuda"), normal(rng, (2, 100), "float32")
-    result = tk.compile_kernel(AXPY, "axpy<-1>")(host.put(x), 2, host.put(y), 100, **LAUNCH, shared_bytes=90000)
+    result = tk.compile_kernel(AXPY, "axpy<-1>")(
+        host.put(x), 2, host.put(y), 100, **LAUNCH, shared_bytes=90000
+    )
     np.testing.assert_array_equal(host.get(result), y - 2 * x)
 
 
@@ -45,14 +47,18 @@ def test_under_torch_compile(get_host, gpu):
     assert torch.equal(compiled(x), 8 * x + 2)
 
 
-@pytest.mark.parametrize("header", sorted(path.name for path in (ROOT / "include/tvm_kernels/device").iterdir()))
+@pytest.mark.parametrize(
+    "header", sorted(path.name for path in (ROOT / "include/tvm_kernels/device").iterdir())
+)
 def test_each_header_compiles_alone(header):
     source = f"#include <tvm_kernels/device/{header}>\n__global__ void one(int* x) {{ *x = 1; }}"
     assert isinstance(tk.compile_kernel(source, "one", architectures=[80, 89, 90, 120]), tk.Kernel)
 
 
 def test_a_compile_error_shows_the_line():
-    with pytest.raises(tk.CompileError, match=r'source\(3\): error: identifier "two" is undefined\s+\*x = two;'):
+    with pytest.raises(
+        tk.CompileError, match=r'source\(3\): error: identifier "two" is undefined\s+\*x = two;'
+    ):
         tk.compile_kernel("\n__global__ void f(int* x) {\n*x = two;\n}", "f")
     with pytest.raises(tk.CompileError, match='identifier "g" is undefined'):
         tk.compile_kernel("__global__ void f(int* x) {}", "g")
@@ -76,11 +82,16 @@ def test_arguments_are_checked():
 
 def test_the_cache_follows_all_that_changes_the_code(compiles, tmp_path, monkeypatch):
     (tmp_path / "own").mkdir()
-    header, source = tmp_path / "own/value.h", '#include "value.h"\n__global__ void f(int* x) { *x = V; }'
+    header, source = (
+        tmp_path / "own/value.h",
+        '#include "value.h"\n__global__ void f(int* x) { *x = V; }',
+    )
     header.write_text("#define V 1")
 
     def build(text=source, **options):
-        return tk.compile_kernel(text, "f", include_dirs=[header.parent], **{"architectures": [80], **options})
+        return tk.compile_kernel(
+            text, "f", include_dirs=[header.parent], **{"architectures": [80], **options}
+        )
 
     first = build()
     assert build() == first and len(compiles) == 1
@@ -123,5 +134,7 @@ def test_processes_share_the_cache(tmp_path):
 
 def test_the_tutorial(torch_host):
     on_gpu, hidden = torch_host.device == "cuda", {"CUDA_VISIBLE_DEVICES": ""}
-    output = python(ROOT / "examples/softmax_kernel.py", status=0 if on_gpu else 1, **({} if on_gpu else hidden))
+    output = python(
+        ROOT / "examples/softmax_kernel.py", status=0 if on_gpu else 1, **({} if on_gpu else hidden)
+    )
     assert ("agrees with PyTorch" if on_gpu else "The kernel compiled") in output

@@ -8,7 +8,9 @@ HEADS = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 2}
 
 
 def ltx(diffusers, torch):
-    model = diffusers.LTXVideoTransformer3DModel(8, 8, **HEADS, cross_attention_dim=64, caption_channels=16)
+    model = diffusers.LTXVideoTransformer3DModel(
+        8, 8, **HEADS, cross_attention_dim=64, caption_channels=16
+    )
     inputs = {
         "hidden_states": torch.randn(2, 24, 8),
         "encoder_hidden_states": torch.randn(2, 5, 16),
@@ -26,7 +28,11 @@ def wan(diffusers, torch, timestep=(10, 900)):
         "encoder_hidden_states": torch.randn(2, 5, 16),
         "timestep": torch.tensor(timestep),
     }
-    return diffusers.WanTransformer3DModel(**HEADS, **sizes), inputs, {"timestep": 1, "qk_norm": 8, "block": 2}
+    return (
+        diffusers.WanTransformer3DModel(**HEADS, **sizes),
+        inputs,
+        {"timestep": 1, "qk_norm": 8, "block": 2},
+    )
 
 
 def wan_with_a_timestep_per_token(diffusers, torch):
@@ -35,7 +41,9 @@ def wan_with_a_timestep_per_token(diffusers, torch):
 
 def flux(diffusers, torch):
     sizes = {"in_channels": 8, "joint_attention_dim": 16, "pooled_projection_dim": 8}
-    model = diffusers.FluxTransformer2DModel(**HEADS, **sizes, num_single_layers=2, axes_dims_rope=(8, 12, 12))
+    model = diffusers.FluxTransformer2DModel(
+        **HEADS, **sizes, num_single_layers=2, axes_dims_rope=(8, 12, 12)
+    )
     inputs = {
         "hidden_states": torch.randn(2, 24, 8),
         "encoder_hidden_states": torch.randn(2, 5, 16),
@@ -56,7 +64,11 @@ def case(request, module, torch, torch_host):
 
     def run():
         moved = {n: x.to(model.device) if torch.is_tensor(x) else x for n, x in inputs.items()}
-        cast = {n: x.to(model.dtype) for n, x in moved.items() if torch.is_tensor(x) and x.is_floating_point()}
+        cast = {
+            n: x.to(model.dtype)
+            for n, x in moved.items()
+            if torch.is_tensor(x) and x.is_floating_point()
+        }
         return model(**moved | cast).sample
 
     return model, run, replaced
@@ -69,7 +81,13 @@ def test_float32_agrees_until_undone(torch, case, launches):
         assert patch.replaced == replaced
         torch.testing.assert_close(run(), before, rtol=0, atol=2e-4)
     counts = dict(launches)
-    assert {"timestep_embedding", "rms_norm", "norm_modulate", "gate_add_norm_modulate", "residual_gate_add"} == set(counts)
+    assert {
+        "timestep_embedding",
+        "rms_norm",
+        "norm_modulate",
+        "gate_add_norm_modulate",
+        "residual_gate_add",
+    } == set(counts)
     assert torch.equal(run(), before) and launches == counts
 
 

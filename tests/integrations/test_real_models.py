@@ -20,7 +20,9 @@ TEXTS = [
 @pytest.fixture(params=MODELS)
 def loaded(request, module, torch):
     transformers = module("transformers")
-    model = getattr(transformers, MODELS[request.param]).from_pretrained(request.param, dtype=torch.float32)
+    model = getattr(transformers, MODELS[request.param]).from_pretrained(
+        request.param, dtype=torch.float32
+    )
     side = "right" if model.config.is_encoder_decoder else "left"
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.param, padding_side=side)
     return model, tokenizer(TEXTS, return_tensors="pt", padding=True)
@@ -34,7 +36,9 @@ def logits_of(model, batch):
     import transformers
 
     cache, ids = transformers.DynamicCache(), batch.input_ids[1:]
-    return torch.cat([model(token, None, None, cache).logits for token in ids.split(1, dim=1)], dim=1)
+    return torch.cat(
+        [model(token, None, None, cache).logits for token in ids.split(1, dim=1)], dim=1
+    )
 
 
 def test_stepwise_norm_has_the_bits_of_the_real_layers(torch, loaded):
@@ -57,7 +61,10 @@ def test_float32_gives_the_same_greedy_tokens(torch, loaded, launches):
     before = model.generate(**batch, max_new_tokens=24, do_sample=False)
     tk.integrations.transformers.patch(model)
     assert torch.equal(model.generate(**batch, max_new_tokens=24, do_sample=False), before)
-    assert launches["rms_norm"] > 0 and (launches["decode_attention"] > 0) != model.config.is_encoder_decoder
+    assert (
+        launches["rms_norm"] > 0
+        and (launches["decode_attention"] > 0) != model.config.is_encoder_decoder
+    )
 
 
 def test_bfloat16_is_as_close_to_float32_as_eager_is(loaded):

@@ -25,7 +25,9 @@ def serve_while_requests_join(engine, prompts):
 def assert_greedy(torch, model, prompts, requests):
     for prompt, request in zip(prompts, requests, strict=True):
         ids = torch.tensor([prompt], device=model.device)
-        greedy = model.generate(ids, attention_mask=torch.ones_like(ids), max_length=request.limit, do_sample=False)
+        greedy = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_length=request.limit, do_sample=False
+        )
         assert request.tokens == greedy[0].tolist()
 
 
@@ -45,8 +47,16 @@ def test_random_model(torch, torch_host, module, engine_class):
 def smol(torch, module):
     transformers = module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    texts = ["The capital of France is", "One, two, three,", "def fibonacci(n):\n    if n < 2:", "Why", "In 1969 " * 4]
-    return transformers.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32), tokenizer(texts).input_ids
+    texts = [
+        "The capital of France is",
+        "One, two, three,",
+        "def fibonacci(n):\n    if n < 2:",
+        "Why",
+        "In 1969 " * 4,
+    ]
+    return transformers.LlamaForCausalLM.from_pretrained(SMOL, dtype=torch.float32), tokenizer(
+        texts
+    ).input_ids
 
 
 @pytest.mark.hub

@@ -19,12 +19,16 @@ def build(module, torch, torch_host):
         tokens = {"pad_token_id": 0, "eos_token_id": None, "attn_implementation": attention}
         if family == "T5":
             sizes = {"d_model": 64, "d_ff": 88, "d_kv": 16, "num_layers": 2, "vocab_size": 99}
-            config = transformers.T5Config(**sizes, **tokens, feed_forward_proj="gated-gelu", decoder_start_token_id=0)
+            config = transformers.T5Config(
+                **sizes, **tokens, feed_forward_proj="gated-gelu", decoder_start_token_id=0
+            )
             model = transformers.T5ForConditionalGeneration(config)
         else:
             extra = {"sliding_window": 7} if family in ("Mistral", "Gemma2") else {}
             extra |= {"attn_logit_softcapping": 1.0} if family == "Gemma2" else {}
-            config = getattr(transformers, f"{family}Config")(**SIZES, **HEADS, **tokens, **extra, initializer_range=0.3)
+            config = getattr(transformers, f"{family}Config")(
+                **SIZES, **HEADS, **tokens, **extra, initializer_range=0.3
+            )
             model = getattr(transformers, f"{family}ForCausalLM")(config)
         for name, parameter in model.named_parameters():
             parameter += torch.randn_like(parameter) / 4 * ("norm" in name)
@@ -47,14 +51,21 @@ def assert_alike(torch, ours, theirs):
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
-@pytest.mark.parametrize(("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1])
+@pytest.mark.parametrize(
+    ("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1]
+)
 def test_decoders_generate_as_before(torch, build, launches, family, attention, padding):
     model = build(family, attention)
     before, patch = generate(torch, model, padding), tk.integrations.transformers.patch(model)
     norms = 9 if family in ("Qwen3", "Gemma2") else 5
     assert patch.replaced == {"norm": norms, "rope": 2, "activation": 2, "attention": 2}
     assert_alike(torch, generate(torch, model, padding), before)
-    assert launches == {"rms_norm": 8 * norms, "rope": 32, "gated_activation": 16, "decode_attention": 14}
+    assert launches == {
+        "rms_norm": 8 * norms,
+        "rope": 32,
+        "gated_activation": 16,
+        "decode_attention": 14,
+    }
 
 
 def test_t5_generates_as_before(torch, build, launches):
@@ -65,7 +76,14 @@ def test_t5_generates_as_before(torch, build, launches):
     assert set(launches) == {"rms_norm", "gated_activation"}
 
 
-@pytest.mark.parametrize("options", [{"cache_implementation": "static", "disable_compile": True}, {"num_beams": 2}, {"output_attentions": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cache_implementation": "static", "disable_compile": True},
+        {"num_beams": 2},
+        {"output_attentions": True},
+    ],
+)
 def test_other_ways_to_generate(torch, build, options):
     model = build("Llama")
     before = generate(torch, model, "left", **options)
@@ -104,6 +122,8 @@ def test_a_patched_model_compiles(torch, build):
     before = model(prompt, use_cache=False).logits
     tk.integrations.transformers.patch(model)
     graphs = []
-    compiled = torch.compile(model, fullgraph=True, backend=lambda graph, _: (graphs.append(graph.code), graph)[1])
+    compiled = torch.compile(
+        model, fullgraph=True, backend=lambda graph, _: (graphs.append(graph.code), graph)[1]
+    )
     torch.testing.assert_close(compiled(prompt, use_cache=False).logits, before, rtol=0, atol=2e-4)
     assert "tvm_kernels.rope" in graphs[0]

@@ -115,7 +115,10 @@ def test_batch_invariance(backend, dtype, rng):
 
 
 def test_joint_cache_and_uint8_bits(backend, rng):
-    q, (k, v, *rest) = normal(rng, (2, 4, 64), "float16"), paged(rng, [50, 9], dtype="float8_e4m3fn")
+    q, (k, v, *rest) = (
+        normal(rng, (2, 4, 64), "float16"),
+        paged(rng, [50, 9], dtype="float8_e4m3fn"),
+    )
     joint = backend.put(np.stack([k, v], axis=1).view(np.uint8))
     o = tk.decode_attention(backend.put(q), joint[:, 0], joint[:, 1], *map(backend.put, rest))
     assert_same_bits(backend.get(o), verify(backend, tk.decode_attention, q, k, v, *rest))
@@ -137,7 +140,9 @@ def test_nothing_to_attend_to(host, lengths, rng):
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
 def test_very_negative_logits(backend, dtype):
-    q, k, v = (full(*a, dtype) for a in [((1, 2, 128), 64), *(((1, 99, 1, 128), x) for x in (-64, 1))])
+    q, k, v = (
+        full(*a, dtype) for a in [((1, 2, 128), 64), *(((1, 99, 1, 128), x) for x in (-64, 1))]
+    )
     assert (wide(verify(backend, tk.decode_attention, q, k, v, None, np.array([99]))) == 1).all()
 
 
@@ -154,11 +159,16 @@ def test_full_draft_mask(backend):
     q, k = full((1, 2, 1, 8), 0, "float16"), full((1, 2, 1, 8), 1, "float16")
     v = k * np.array([0, 2], np.float16)[:, None, None]
     mask = np.ones((2, 2), bool)
-    assert (verify(backend, tk.decode_attention, q, k, v, None, np.array([2]), draft_mask=mask) == 1).all()
+    assert (
+        verify(backend, tk.decode_attention, q, k, v, None, np.array([2]), draft_mask=mask) == 1
+    ).all()
 
 
 def test_65536_sequences(backend, rng):
-    q, (k, v, table, lengths) = normal(rng, (64, 2, 8), "float16"), paged(rng, [0, 3, 70, 9] * 16, 1, 8)
+    q, (k, v, table, lengths) = (
+        normal(rng, (64, 2, 8), "float16"),
+        paged(rng, [0, 3, 70, 9] * 16, 1, 8),
+    )
     expected = _reference.decode_attention(q, k, v, table, lengths)
     order = rng.permutation(65536) % 64
     o = call(backend, tk.decode_attention, q[order], k, v, table[order], lengths[order])
@@ -179,7 +189,10 @@ BAD_SEQUENCES = {
 @pytest.mark.parametrize("fault", BAD_SEQUENCES)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_bad_sequence(backend, fault, dtype, rng):
-    q, (k, v, table, lengths) = normal(rng, (3, 2, 4, 64), dtype), paged(rng, [80, 900, 33], dtype=dtype)
+    q, (k, v, table, lengths) = (
+        normal(rng, (3, 2, 4, 64), dtype),
+        paged(rng, [80, 900, 33], dtype=dtype),
+    )
     indices = {"page_table": table, "seq_lens": lengths, "q_lens": np.full(3, 2)}
     expected = _reference.decode_attention(q, k, v, **indices)
     indices = {name: array.astype(np.int64) for name, array in indices.items()}

@@ -25,7 +25,9 @@ def test_every_16_bit_value(backend, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtypes", [("bfloat16",) * 2, ("float16", "float32"), ("float32", "bfloat16")])
+@pytest.mark.parametrize(
+    "dtypes", [("bfloat16",) * 2, ("float16", "float32"), ("float32", "bfloat16")]
+)
 def test_stepwise(backend, kind, dtypes, rng):
     gate, up = (normal(rng, (9, 1000), dtype, 3) for dtype in dtypes)
     verify(backend, tk.gated_activation, gate, up, activation=kind, rounding="stepwise")
@@ -35,7 +37,9 @@ def test_halves_of_a_fused_projection_in_place(backend, rng):
     values = normal(rng, (7, 512), "bfloat16")
     fused = backend.put(values)
     y = tk.gated_activation(fused[:, :256], fused[:, 256:], out=fused[:, :256])
-    assert_same_bits(backend.get(y), call(backend, tk.gated_activation, *np.split(values, 2, axis=1)))
+    assert_same_bits(
+        backend.get(y), call(backend, tk.gated_activation, *np.split(values, 2, axis=1))
+    )
 
 
 def test_width_off_the_vector_size(backend):

@@ -22,13 +22,17 @@ def test_matrix(host_and_layout, dtype, rng):
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
 def test_widths(backend, dtype, rng):
     for width in WIDTHS:
-        x, weight, bias = (normal(rng, shape, dtype, mean=2) for shape in [(3, width), width, width])
+        x, weight, bias = (
+            normal(rng, shape, dtype, mean=2) for shape in [(3, width), width, width]
+        )
         verify(backend, tk.layer_norm, x, weight, bias, array_layout="misaligned")
 
 
 def random_call(rng, shape, dtype):
     def operand(*shapes):
-        return pick(rng, None, *[normal(rng, pick(rng, *shapes), pick(rng, dtype, dtype, "float32"))] * 3)
+        return pick(
+            rng, None, *[normal(rng, pick(rng, *shapes), pick(rng, dtype, dtype, "float32"))] * 3
+        )
 
     broadcasts = (shape, shape[2:], (shape[0], 1, shape[2]), (*shape[:2], 1))
     x, update = normal(rng, shape, dtype), normal(rng, shape, pick(rng, dtype, dtype, "float32"))

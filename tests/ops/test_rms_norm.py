@@ -132,7 +132,9 @@ def test_scales_may_be_column_major(backend, rng):
 
 
 def test_many_axes_that_do_not_merge(backend, rng):
-    verify(backend, tk.rms_norm, normal(rng, (2, 3, 2, 2, 3, 2, 8), "float32"), array_layout="stepped")
+    verify(
+        backend, tk.rms_norm, normal(rng, (2, 3, 2, 2, 3, 2, 8), "float32"), array_layout="stepped"
+    )
 
 
 def test_column_stride(backend):

@@ -86,7 +86,13 @@ def test_fused_append_has_the_bits_of_three_calls(backend, dtype, rng):
         weights = {"q_norm_weight": q_weight, "k_norm_weight": k_weight}
         arrays, layout = (q, k, v, *angles, positions, *cache, slots), pick(rng, *backend.layouts)
         fused = verify(
-            backend, tk.rope_append_kv, *arrays, array_layout=layout, **weights, **storing, **options
+            backend,
+            tk.rope_append_kv,
+            *arrays,
+            array_layout=layout,
+            **weights,
+            **storing,
+            **options,
         )
         q, k = (
             call(backend, tk.rope, x, *angles, positions=positions, norm_weight=weight, **options)
@@ -95,12 +101,33 @@ def test_fused_append_has_the_bits_of_three_calls(backend, dtype, rng):
         assert_same_bits((q, *verify(backend, tk.append_kv, *cache, k, v, slots, **storing)), fused)
 
 
-@pytest.mark.parametrize(("size", "norm"), [(128, 128), (128, 1024), (46, 46), (46, 368)])
+@pytest.mark.parametrize(("size", "norm"), [(128, 128), (128, 4096), (46, 46), (46, 368)])
 def test_many_tokens_in_place(backend, size, norm, rng):
-    values, angles = normal(rng, (700, 8, size), "bfloat16"), tables(rng, (700, size // 2), "float32")
+    heads, table_heads = 32 if size == 128 else 8, 32 if norm == 4096 else 1
+    values = normal(rng, (1100, heads, size), "bfloat16")
+    angles = tables(rng, (1100, table_heads, size // 2), "float32")
     weight, x = normal(rng, norm, "bfloat16"), backend.put(values)
     tk.rope(x, *map(backend.put, angles), norm_weight=backend.put(weight), out=x)
-    assert_same_bits(backend.get(x), verify(backend, tk.rope, values, *angles, norm_weight=weight))
+    y = verify(backend, tk.rope, values, *angles, norm_weight=weight)
+    assert_same_bits(backend.get(x), y)
+    assert_same_bits(
+        call(backend, tk.rope, values[:1], *(a[:1] for a in angles), norm_weight=weight), y[:1]
+    )
+
+
+@pytest.mark.parametrize("norm", [None, 64, 16 * 64])
+def test_many_tokens_into_a_cache(backend, norm, rng):
+    q, k, v = (normal(rng, (3000, heads, 64), "float16") for heads in (16, 6, 6))
+    cache, slots = (
+        caches(rng, 6, 64, "int8", 16, pages=200),
+        rng.permutation(np.arange(-50, 3200))[:3000],
+    )
+    options = {
+        "q_norm_weight": norm and normal(rng, norm, "float16"),
+        "k_scale": rng.uniform(0.01, 1, 6).astype("f"),
+    }
+    arrays = (q, k, v, *tables(rng, (99, 32), "float16"), rng.integers(0, 99, 3000), *cache, slots)
+    verify(backend, tk.rope_append_kv, *arrays, **options)
 
 
 def test_head_size_46_reads_back_exactly(backend, rng):

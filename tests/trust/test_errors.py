@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from calls import Sample, every_operator
-from harness import as_tuple, assert_same_bits, fetch, normal
+from harness import as_tuple, fetch, normal
 from hosts import Placed, poison
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,61 +24,186 @@ GOOD = {
     "fused_rms_norm": {"x": X, "quant": "int8"},
     "layer_norm": {"x": X},
     "norm_modulate": {"x": X, "scale": ROW, "shift": ROW},
-    "gate_add_norm_modulate": {"residual": X, "update": X, "gate": ROW, "scale": None, "shift": None},
+    "gate_add_norm_modulate": {
+        "residual": X,
+        "update": X,
+        "gate": ROW,
+        "scale": None,
+        "shift": None,
+    },
     "residual_gate_add": {"residual": X, "update": X, "gate": ROW},
     "gated_activation": {"gate": X, "up": X},
     "timestep_embedding": {"t": INDEX, "dim": 8},
     "rope": {"x": HEADS, "cos": ones(2, 32), "sin": ones(2, 32)},
     "append_kv": {"k_cache": CACHE, "v_cache": CACHE.copy(), "k": KV, "v": KV, "slots": INDEX},
-    "decode_attention": {"q": HEADS, "k_cache": CACHE, "v_cache": CACHE, "page_table": TABLE, "seq_lens": INDEX},
-    "merge_attention": {"o_a": X, "lse_a": ones(2, dtype="f"), "o_b": X, "lse_b": ones(2, dtype="f")},
+    "decode_attention": {
+        "q": HEADS,
+        "k_cache": CACHE,
+        "v_cache": CACHE,
+        "page_table": TABLE,
+        "seq_lens": INDEX,
+    },
+    "merge_attention": {
+        "o_a": X,
+        "lse_a": ones(2, dtype="f"),
+        "o_b": X,
+        "lse_b": ones(2, dtype="f"),
+    },
 }
-GOOD["rope_append_kv"] = {"q": HEADS, "cos": ones(2, 32), "sin": ones(2, 32), "positions": None, **GOOD["append_kv"]}
+GOOD["rope_append_kv"] = {
+    "q": HEADS,
+    "cos": ones(2, 32),
+    "sin": ones(2, 32),
+    "positions": None,
+    **GOOD["append_kv"],
+}
 
 BAD = [
-    ("rms_norm", {"x": ones(2, 64, dtype="int32")}, TypeError, "x has dtype int32, expected float16, bfloat16 or float32"),
+    (
+        "rms_norm",
+        {"x": ones(2, 64, dtype="int32")},
+        TypeError,
+        "x has dtype int32, expected float16, bfloat16 or float32",
+    ),
     ("rms_norm", {"x": ones()}, ValueError, r"x has shape \[\], expected \[..., D\]"),
     ("rms_norm", {"x": [1.0]}, TypeError, "x is of type list, expected an array"),
-    ("rms_norm", {"weight": ones(63)}, ValueError, r"weight has shape \[63\], expected \[64\] \(the last axis of x\)"),
+    (
+        "rms_norm",
+        {"weight": ones(63)},
+        ValueError,
+        r"weight has shape \[63\], expected \[64\] \(the last axis of x\)",
+    ),
     ("rms_norm", {"weight": 2.0}, TypeError, "weight is of type float, expected an array"),
     ("rms_norm", {"eps": "small"}, TypeError, "eps is .small., expected a number"),
     ("rms_norm", {"eps": float("nan")}, ValueError, "eps is nan, expected a finite"),
-    ("rms_norm", {"rounding": "twice"}, ValueError, 'rounding is "twice", expected "once" or "stepwise"'),
+    (
+        "rms_norm",
+        {"rounding": "twice"},
+        ValueError,
+        'rounding is "twice", expected "once" or "stepwise"',
+    ),
     ("rms_norm", {"out_dtype": "int8"}, TypeError, "out_dtype is .int8., expected float16"),
-    ("add_rms_norm", {"residual": ROW}, ValueError, r"residual has shape \[64\], expected \[2, 64\]"),
+    (
+        "add_rms_norm",
+        {"residual": ROW},
+        ValueError,
+        r"residual has shape \[64\], expected \[2, 64\]",
+    ),
     ("add_rms_norm", {"residual": None}, TypeError, "residual is None, expected an array"),
     ("fused_rms_norm", {"quant": "int4"}, TypeError, "quant is .int4., expected int8"),
-    ("fused_rms_norm", {"group_size": 48}, ValueError, "group_size is 48, expected 32, 64 or 128, dividing 64"),
-    ("fused_rms_norm", {"group_size": 32, "static_scale": 1.0}, ValueError, "static_scale and group_size"),
+    (
+        "fused_rms_norm",
+        {"group_size": 48},
+        ValueError,
+        "group_size is 48, expected 32, 64 or 128, dividing 64",
+    ),
+    (
+        "fused_rms_norm",
+        {"group_size": 32, "static_scale": 1.0},
+        ValueError,
+        "static_scale and group_size",
+    ),
     ("fused_rms_norm", {"static_scale": 0.0}, ValueError, "static_scale is 0, expected a positive"),
-    ("fused_rms_norm", {"quant": None, "return_unquantized": True}, ValueError, "return_unquantized is given without quant"),
+    (
+        "fused_rms_norm",
+        {"quant": None, "return_unquantized": True},
+        ValueError,
+        "return_unquantized is given without quant",
+    ),
     ("layer_norm", {"bias": X}, ValueError, r"bias has shape \[2, 64\], expected \[64\]"),
-    ("norm_modulate", {"shift": ones(3, 64)}, ValueError, r"shift has shape \[3, 64\], expected one that broadcasts"),
-    ("gate_add_norm_modulate", {"norm": "batch"}, ValueError, 'norm is "batch", expected "layer" or "rms"'),
+    (
+        "norm_modulate",
+        {"shift": ones(3, 64)},
+        ValueError,
+        r"shift has shape \[3, 64\], expected one that broadcasts",
+    ),
+    (
+        "gate_add_norm_modulate",
+        {"norm": "batch"},
+        ValueError,
+        'norm is "batch", expected "layer" or "rms"',
+    ),
     ("residual_gate_add", {"gate": ones(1, 2, 64)}, ValueError, r"gate has shape \[1, 2, 64\]"),
-    ("gated_activation", {"activation": "relu"}, ValueError, 'activation is "relu", expected "silu"'),
+    (
+        "gated_activation",
+        {"activation": "relu"},
+        ValueError,
+        'activation is "relu", expected "silu"',
+    ),
     ("timestep_embedding", {"dim": 2}, ValueError, "downscale_freq_shift"),
     ("timestep_embedding", {"dim": -4}, ValueError, "dim is -4"),
     ("timestep_embedding", {"dim": 8.5}, TypeError, "dim is 8.5, expected an integer"),
-    ("rope", {"cos": X, "sin": X}, ValueError, r"cos has shape \[2, 64\], expected a last axis of at most 32"),
+    (
+        "rope",
+        {"cos": X, "sin": X},
+        ValueError,
+        r"cos has shape \[2, 64\], expected a last axis of at most 32",
+    ),
     ("rope", {"sin": ones(2, 16)}, ValueError, r"sin has shape \[2, 16\], expected \[2, 32\]"),
-    ("rope", {"norm_weight": ones(128)}, ValueError, r"norm_weight has shape \[128\], expected \[64\]"),
-    ("append_kv", {"layout": "HND"}, ValueError, r"k has shape \[2, 2, 64\], expected \[2, 16, 64\]"),
-    ("append_kv", {"v_scale": ones(3, dtype="f")}, ValueError, r"v_scale has shape \[3\], expected \[2\]"),
-    ("rope_append_kv", {"slots": ones(2, dtype="f")}, TypeError, "slots has dtype float32, expected int32 or int64"),
-    ("decode_attention", {"q": ones(2, 3, 64)}, ValueError, "q has 3 heads, expected a multiple of 2"),
-    ("decode_attention", {"q": ones(2, 4, 60)}, ValueError, "q has shape .*a multiple of 8, up to 512"),
+    (
+        "rope",
+        {"norm_weight": ones(128)},
+        ValueError,
+        r"norm_weight has shape \[128\], expected \[64\]",
+    ),
+    (
+        "append_kv",
+        {"layout": "HND"},
+        ValueError,
+        r"k has shape \[2, 2, 64\], expected \[2, 16, 64\]",
+    ),
+    (
+        "append_kv",
+        {"v_scale": ones(3, dtype="f")},
+        ValueError,
+        r"v_scale has shape \[3\], expected \[2\]",
+    ),
+    (
+        "rope_append_kv",
+        {"slots": ones(2, dtype="f")},
+        TypeError,
+        "slots has dtype float32, expected int32 or int64",
+    ),
+    (
+        "decode_attention",
+        {"q": ones(2, 3, 64)},
+        ValueError,
+        "q has 3 heads, expected a multiple of 2",
+    ),
+    (
+        "decode_attention",
+        {"q": ones(2, 4, 60)},
+        ValueError,
+        "q has shape .*a multiple of 8, up to 512",
+    ),
     ("decode_attention", {"q": ones(2, 4, 32)}, ValueError, "k_cache has shape .*D = 32"),
     ("decode_attention", {"v_cache": CACHE[:2]}, ValueError, "v_cache has shape"),
     ("decode_attention", {"k_cache": CACHE.astype("f")}, TypeError, "k_cache has dtype float32"),
-    ("decode_attention", {"page_table": TABLE[:1]}, ValueError, r"page_table has shape \[1, 1\], expected \[2, 1\]"),
+    (
+        "decode_attention",
+        {"page_table": TABLE[:1]},
+        ValueError,
+        r"page_table has shape \[1, 1\], expected \[2, 1\]",
+    ),
     ("decode_attention", {"window": 0}, ValueError, "window is 0, expected 1 or more"),
-    ("decode_attention", {"draft_mask": ones(2, 2, dtype="bool")}, ValueError, r"draft_mask has shape \[2, 2\]"),
-    ("merge_attention", {"lse_b": ones(2, 1, dtype="f")}, ValueError, r"lse_b has shape \[2, 1\], expected \[2\]"),
+    (
+        "decode_attention",
+        {"draft_mask": ones(2, 2, dtype="bool")},
+        ValueError,
+        r"draft_mask has shape \[2, 2\]",
+    ),
+    (
+        "merge_attention",
+        {"lse_b": ones(2, 1, dtype="f")},
+        ValueError,
+        r"lse_b has shape \[2, 1\], expected \[2\]",
+    ),
 ]
 
 
-@pytest.mark.parametrize(("name", "change", "kind", "message"), BAD, ids=[f"{b[0]}-{'-'.join(b[1])}" for b in BAD])
+@pytest.mark.parametrize(
+    ("name", "change", "kind", "message"), BAD, ids=[f"{b[0]}-{'-'.join(b[1])}" for b in BAD]
+)
 def test_message(host, name, change, kind, message):
     with pytest.raises(kind, match=f"^{name}: .*{message}"):
         getattr(tk, name)(**{key: host.put(value) for key, value in (GOOD[name] | change).items()})
@@ -92,12 +217,20 @@ def test_any_array_of_another_shape_or_dtype_is_refused_before_a_write(torch_hos
     outs = [None if r is None else poison(r.shape, r.dtype) for r in fresh]
     values = [*sample.arrays, *outs]
     for i in (i for i, value in enumerate(values) if value is not None):
-        for kind, wrong in ((ValueError, np.stack([values[i]] * 3)), (TypeError, np.zeros(values[i].shape, "c8"))):
-            placed = [v if v is None else Placed(torch_host, wrong if k == i else v, "contiguous") for k, v in enumerate(values)]
+        for kind, wrong in (
+            (ValueError, np.stack([values[i]] * 3)),
+            (TypeError, np.zeros(values[i].shape, "c8")),
+        ):
+            placed = [
+                v if v is None else Placed(torch_host, wrong if k == i else v, "contiguous")
+                for k, v in enumerate(values)
+            ]
             arrays = [p and p.array for p in placed]
             inputs, out = arrays[: len(sample.arrays)], arrays[len(sample.arrays) :]
             with pytest.raises(kind, match=f"^{name}: "):
-                sample.function(*inputs, **({"out": out if len(out) > 1 else out[0]} if out else {}))
+                sample.function(
+                    *inputs, **({"out": out if len(out) > 1 else out[0]} if out else {})
+                )
             for array in filter(None, placed):
                 array.assert_unchanged()
 
@@ -106,7 +239,9 @@ def test_overlaps(torch_host, rng):
     buffer = torch_host.put(normal(rng, (8, 128), "float32"))
     x, cache = buffer[:, :64], buffer.view(2, 4, 2, 64)
     for out in (buffer[:, 1:65], buffer.view(16, 64)[:8]):
-        with pytest.raises(ValueError, match="out overlaps x, expected separate memory or the very same view"):
+        with pytest.raises(
+            ValueError, match="out overlaps x, expected separate memory or the very same view"
+        ):
             tk.rms_norm(x, out=out)
     with pytest.raises(ValueError, match="out overlaps itself"):
         tk.rms_norm(x, out=buffer[:1, 64:].expand(8, 64))
@@ -115,7 +250,13 @@ def test_overlaps(torch_host, rng):
     with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
         tk.append_kv(cache, cache, *map(torch_host.put, (KV.astype("f"), KV.astype("f"), INDEX)))
     with pytest.raises(ValueError, match="k_cache has a stride of 2 on its last axis"):
-        tk.decode_attention(x.view(2, 4, 64)[..., :32], cache[..., ::2], cache[..., ::2], None, torch_host.put(INDEX))
+        tk.decode_attention(
+            x.view(2, 4, 64)[..., :32],
+            cache[..., ::2],
+            cache[..., ::2],
+            None,
+            torch_host.put(INDEX),
+        )
 
 
 @given(st.data())

@@ -15,7 +15,10 @@ from tvm_kernels._library import exported
 
 
 def test_eight_threads_on_their_own_streams(torch_host):
-    torch, samples = torch_host.torch, [Sample(name, tokens=24, heads=4, head_size=64) for name in NAMES]
+    torch, samples = (
+        torch_host.torch,
+        [Sample(name, tokens=24, heads=4, head_size=64) for name in NAMES],
+    )
     expected = [fetch(torch_host, sample.function(*sample.on(torch_host))) for sample in samples]
 
     def work(thread):
@@ -82,7 +85,9 @@ def test_a_million_calls_keep_memory_flat(torch_host):
 
 @pytest.mark.large
 def test_rows_past_2_to_the_31_elements(torch_host):
-    x = torch_host.torch.ones((175000, 12288), dtype=torch_host.torch.float16, device=torch_host.device)
+    x = torch_host.torch.ones(
+        (175000, 12288), dtype=torch_host.torch.float16, device=torch_host.device
+    )
 
     def assert_all(value):
         for part in (x[:1], x[174762:174764], x[-1:], x[:, -1]):
@@ -106,12 +111,19 @@ def test_rows_past_2_to_the_31_elements(torch_host):
 def test_pages_past_2_to_the_32_elements(torch_host):
     torch, pages = torch_host.torch, 2**32 // (16 * 2 * 128) + 2
     # Only the pages that are touched take memory on the CPU.
-    k_cache, v_cache = torch.empty((pages, 2, 16, 1, 128), dtype=torch.int8, device=torch_host.device).unbind(1)
-    new, table = torch_host.put(full((16, 1, 128), 3, "float16")), torch.tensor([[pages - 1]], device=torch_host.device)
+    k_cache, v_cache = torch.empty(
+        (pages, 2, 16, 1, 128), dtype=torch.int8, device=torch_host.device
+    ).unbind(1)
+    new, table = (
+        torch_host.put(full((16, 1, 128), 3, "float16")),
+        torch.tensor([[pages - 1]], device=torch_host.device),
+    )
     k_cache[:2], v_cache[:2] = 0, 0
     tk.append_kv(k_cache, v_cache, new, new, table[0] * 16 + torch.arange(16, device=table.device))
     assert (v_cache[-1] == 3).all()
-    assert (tk.decode_attention(new[:1], k_cache, v_cache, table.int(), table[0] * 0 + 16) == 3).all()
+    assert (
+        tk.decode_attention(new[:1], k_cache, v_cache, table.int(), table[0] * 0 + 16) == 3
+    ).all()
 
 
 @pytest.mark.large
@@ -122,7 +134,9 @@ def test_time_and_memory_are_linear_at_ten_times_the_size(get_host, gpu, name):
     def cost(factor):
         x = torch.empty((factor * 32768, 4096), dtype=torch.bfloat16, device="cuda").normal_()
         cache, lengths = x.view(32, -1, 8, 128), torch.full((32,), factor * 4096, device="cuda")
-        arguments = (x,) if name == "rms_norm" else (x[:32].view(32, 32, 128), cache, cache, None, lengths)
+        arguments = (
+            (x,) if name == "rms_norm" else (x[:32].view(32, 32, 128), cache, cache, None, lengths)
+        )
         torch.cuda.reset_peak_memory_stats()
         before, times = torch.cuda.memory_allocated(), []
         for _ in range(30):
@@ -142,7 +156,13 @@ def test_time_and_memory_are_linear_at_ten_times_the_size(get_host, gpu, name):
 @pytest.mark.parametrize("is_invariant", [False, True])
 def test_scratch_stays_small(is_invariant):
     size = exported("decode_attention_scratch_bytes")
-    shapes = [(1, 32, 8, 32768), (64, 32, 8, 4096), (256, 32, 8, 1024), (64, 64, 4, 4096), (64, 32, 8, 65536)]
+    shapes = [
+        (1, 32, 8, 32768),
+        (64, 32, 8, 4096),
+        (256, 32, 8, 1024),
+        (64, 64, 4, 4096),
+        (64, 32, 8, 65536),
+    ]
     for batch, q_heads, kv_heads, length in shapes:
         assert size(batch, 1, q_heads, kv_heads, 128, length, is_invariant) <= 64e6
         assert size(batch, 4, q_heads, kv_heads, 128, length, False) <= 64e6

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, CACHES, QUANTIZED, UPDATED, as_tuple, assert_same_bits, fetch, normal, verify
+from harness import (
+    ACTIVATIONS,
+    CACHES,
+    QUANTIZED,
+    UPDATED,
+    as_tuple,
+    assert_same_bits,
+    fetch,
+    normal,
+    verify,
+)
 from hosts import Placed, poison
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,7 +57,10 @@ class Draws:
         free = rank - keeps_last_axis
         steps = st.lists(st.sampled_from([1, 1, 1, 2, -1]), min_size=free, max_size=free)
         return Arbitrary(
-            order=[*self.draw(st.just(range(free)) | st.permutations(range(free))), *range(free, rank)],
+            order=[
+                *self.draw(st.just(range(free)) | st.permutations(range(free))),
+                *range(free, rank),
+            ],
             steps=[*self.draw(st.just([1] * free) | steps), *[1] * keeps_last_axis],
             padding=self.pick(0, 8, 1),
             offset=self.pick(0, 0, 1, 4),
@@ -62,7 +75,10 @@ def fused_rms_norm(d):
     if quant:
         groups = [{"group_size": size} for size in (32, 128) if width % size == 0]
         options |= d.pick({}, {"static_scale": 0.02}, *groups)
-        options |= {"smooth_scale": d.maybe(d.array(width, "float32")), "return_unquantized": d.pick(False, True)}
+        options |= {
+            "smooth_scale": d.maybe(d.array(width, "float32")),
+            "return_unquantized": d.pick(False, True),
+        }
     return (x, d.maybe(d.parameter(width))), options
 
 
@@ -70,7 +86,11 @@ def gate_add_norm_modulate(d):
     shape = (*d.leading(), d.draw(WIDTHS))
     options = {name: d.maybe(d.parameter(shape[-1])) for name in ("weight", "bias")}
     options |= {"norm": d.pick("layer", "rms"), "rounding": d.rounding()}
-    return (d.array(shape), d.parameter(shape), *(d.maybe(d.broadcast(shape)) for _ in range(3))), options
+    return (
+        d.array(shape),
+        d.parameter(shape),
+        *(d.maybe(d.broadcast(shape)) for _ in range(3)),
+    ), options
 
 
 def residual_gate_add(d):
@@ -80,11 +100,18 @@ def residual_gate_add(d):
 
 def gated_activation(d):
     shape, kind = (*d.leading(), d.draw(WIDTHS)), d.pick("silu", "gelu", "gelu_tanh")
-    return (d.array(shape), d.maybe(d.parameter(shape))), {"activation": kind, "rounding": d.rounding()}
+    return (d.array(shape), d.maybe(d.parameter(shape))), {
+        "activation": kind,
+        "rounding": d.rounding(),
+    }
 
 
 def timestep_embedding(d):
-    options = {"dtype": d.dtype, "flip_sin_to_cos": d.pick(False, True), "downscale_freq_shift": 0.5}
+    options = {
+        "dtype": d.dtype,
+        "flip_sin_to_cos": d.pick(False, True),
+        "downscale_freq_shift": 0.5,
+    }
     return (d.array(d.leading(), "float32"), d.draw(WIDTHS)), options | {"scale": 300.0}
 
 
@@ -107,12 +134,18 @@ def rope(d):
 
 
 def rope_append_kv(d):
-    tokens, heads, size = d.draw(st.integers(0, 9)), d.pick(1, 3), d.pick(64, d.draw(st.integers(1, 150)))
+    tokens, heads, size = (
+        d.draw(st.integers(0, 9)),
+        d.pick(1, 3),
+        d.pick(64, d.draw(st.integers(1, 150))),
+    )
     tables, options = rotation(d, [7], size)
     caches = d.array((2, 3, 3, heads, size), d.pick(d.dtype, "int8", "float8_e4m3fn"))
     new = [d.array((tokens, h, size)) for h in (2 * heads, heads, heads)]
     indices = d.rng.integers(0, 7, tokens), d.rng.permutation(np.arange(-2, 9))[:tokens]
-    return (*new, *tables, indices[0], *caches, indices[1]), options | {"k_scale": d.pick(1.0, 0.05)}
+    return (*new, *tables, indices[0], *caches, indices[1]), options | {
+        "k_scale": d.pick(1.0, 0.05)
+    }
 
 
 def decode_attention(d):
@@ -130,7 +163,13 @@ def decode_attention(d):
 
 
 FAMILIES = [
-    *(fused_rms_norm, gate_add_norm_modulate, residual_gate_add, gated_activation, timestep_embedding),
+    *(
+        fused_rms_norm,
+        gate_add_norm_modulate,
+        residual_gate_add,
+        gated_activation,
+        timestep_embedding,
+    ),
     *(merge_attention, rope, rope_append_kv, decode_attention),
 ]
 
@@ -138,7 +177,11 @@ FAMILIES = [
 @pytest.mark.parametrize("family", FAMILIES)
 @given(data=st.data())
 def test_any_strides_and_aliases_give_the_reference(backend, get_host, family, data):
-    host, d, name = backend if backend.device == "cpu" else get_host("cupy-cuda"), Draws(data), family.__name__
+    host, d, name = (
+        backend if backend.device == "cpu" else get_host("cupy-cuda"),
+        Draws(data),
+        family.__name__,
+    )
     args, options = family(d)
     op = getattr(tk, name)
     expected = as_tuple(verify(backend, op, *args, **options))
@@ -157,10 +200,18 @@ def test_any_strides_and_aliases_give_the_reference(backend, get_host, family, d
         if result is None:
             outs.append(None)
             continue
-        fitting = [k for k in (0, 1)[: 1 if "rope" in name else 2] if k in placed and k not in written and k not in CACHES.get(name, ())]
-        alias = d.pick(None, *(k for k in fitting if placed[k].geometry[:2] == (result.dtype, result.shape)))
+        fitting = [
+            k
+            for k in (0, 1)[: 1 if "rope" in name else 2]
+            if k in placed and k not in written and k not in CACHES.get(name, ())
+        ]
+        alias = d.pick(
+            None, *(k for k in fitting if placed[k].geometry[:2] == (result.dtype, result.shape))
+        )
         written.append(f"out{i}" if alias is None else alias)
-        outs.append(place(f"out{i}", poison(result.shape, result.dtype)) if alias is None else args[alias])
+        outs.append(
+            place(f"out{i}", poison(result.shape, result.dtype)) if alias is None else args[alias]
+        )
     results = fetch(host, op(*args, **options, out=outs if len(outs) > 1 else outs[0]))
     assert_same_bits(results, expected)
     for key, array in placed.items():

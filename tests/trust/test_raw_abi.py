@@ -31,7 +31,12 @@ class DLTensor(ctypes.Structure):
 
 
 class Payload(ctypes.Union):
-    _fields_ = (("integer", ctypes.c_int64), ("real", ctypes.c_double), ("text", ctypes.c_char_p), ("tensor", ctypes.POINTER(DLTensor)))
+    _fields_ = (
+        ("integer", ctypes.c_int64),
+        ("real", ctypes.c_double),
+        ("text", ctypes.c_char_p),
+        ("tensor", ctypes.POINTER(DLTensor)),
+    )
 
 
 class AnyValue(ctypes.Structure):
@@ -62,13 +67,18 @@ class Descriptor:
 
 def encode(value):
     if isinstance(value, Descriptor):
-        fields = {k: (ctypes.c_int64 * len(v))(*v) if isinstance(v, tuple) else v for k, v in vars(value).items()}
+        fields = {
+            k: (ctypes.c_int64 * len(v))(*v) if isinstance(v, tuple) else v
+            for k, v in vars(value).items()
+        }
         return AnyValue(TENSOR, 0, Payload(tensor=ctypes.pointer(DLTensor(**fields))))
     if isinstance(value, str):
         return AnyValue(TEXT, 0, Payload(text=value.encode()))
     if isinstance(value, float):
         return AnyValue(FLOAT, 0, Payload(real=value))
-    return AnyValue({type(None): NONE, bool: BOOL, int: INT}[type(value)], 0, Payload(integer=value or 0))
+    return AnyValue(
+        {type(None): NONE, bool: BOOL, int: INT}[type(value)], 0, Payload(integer=value or 0)
+    )
 
 
 def call_raw(name, arguments):
@@ -78,7 +88,10 @@ def call_raw(name, arguments):
     if getattr(library, f"__tvm_ffi_{name}")(None, array, len(encoded), ctypes.byref(result)) == 0:
         return None
     library.TVMFFIErrorMoveFromRaised(ctypes.byref(error))
-    texts = [ctypes.string_at(text.data, text.size).decode() for text in (error[0].kind, error[0].message)]
+    texts = [
+        ctypes.string_at(text.data, text.size).decode()
+        for text in (error[0].kind, error[0].message)
+    ]
     library.TVMFFIObjectDecRef(error)
     return tuple(texts)
 
@@ -101,7 +114,9 @@ class RawCall:
         self.placed.append(Placed(self.host, self.host.get(tensor), "contiguous"))
         dtype = tvm_ffi.dtype(dtype_name(tensor.dtype))
         address, device = self.placed[-1].array.data_ptr(), 2 if tensor.is_cuda else 1
-        return Descriptor(address, device, dtype.type_code, dtype.bits, tuple(tensor.shape), tensor.ndim)
+        return Descriptor(
+            address, device, dtype.type_code, dtype.bits, tuple(tensor.shape), tensor.ndim
+        )
 
     def take_results(self):
         """All arrays as they are now. They then get their first values back."""
@@ -113,7 +128,11 @@ class RawCall:
 
     def assert_refused(self, arguments):
         error = call_raw(self.name, arguments)
-        assert error and error[0] in ("TypeError", "ValueError") and error[1].startswith(f"{self.name}: ")
+        assert (
+            error
+            and error[0] in ("TypeError", "ValueError")
+            and error[1].startswith(f"{self.name}: ")
+        )
         for placed in self.placed:
             placed.assert_unchanged()
 
@@ -129,7 +148,9 @@ def impossible_descriptors(d):
         st.fixed_dictionaries({"code": st.sampled_from([3, 5, 7, 99, 255])}),
         st.fixed_dictionaries({"device_type": st.sampled_from([0, 3 - d.device_type, 4, 10, -1])}),
         st.fixed_dictionaries({"shape": st.tuples(*[sizes] * d.ndim)}),
-        st.fixed_dictionaries({"strides": st.tuples(*[st.sampled_from([2**62, -(2**63), 2**56])] * d.ndim)}),
+        st.fixed_dictionaries(
+            {"strides": st.tuples(*[st.sampled_from([2**62, -(2**63), 2**56])] * d.ndim)}
+        ),
     ]
     return st.one_of(changes).map(lambda change: dataclasses.replace(d, **change))
 
@@ -143,9 +164,13 @@ def test_impossible_arguments_are_refused(torch_host, name, monkeypatch):
         arguments = list(raw.arguments)
         i = data.draw(st.integers(0, len(arguments) - 1))
         if isinstance(arguments[i], Descriptor):
-            arguments[i] = data.draw(impossible_descriptors(arguments[i]) | st.sampled_from([3, 0.5, "x"]))
+            arguments[i] = data.draw(
+                impossible_descriptors(arguments[i]) | st.sampled_from([3, 0.5, "x"])
+            )
         else:
-            arguments[i] = data.draw(st.sampled_from(["nonsense", float("nan"), float("inf"), 1e39]))
+            arguments[i] = data.draw(
+                st.sampled_from(["nonsense", float("nan"), float("inf"), 1e39])
+            )
         raw.assert_refused(arguments)
 
     check()
@@ -163,7 +188,10 @@ def test_smaller_arrays_run_within_their_bounds_or_are_refused(torch_host, name,
         arrays = [i for i, value in enumerate(arguments) if isinstance(value, Descriptor)]
         # One size changes wherever it occurs in some arrays, and one array may lose an axis.
         old = data.draw(st.sampled_from(sorted({n for i in arrays for n in arguments[i].shape})))
-        new, flattened = data.draw(st.integers(0, old)), data.draw(st.none() | st.sampled_from(arrays))
+        new, flattened = (
+            data.draw(st.integers(0, old)),
+            data.draw(st.none() | st.sampled_from(arrays)),
+        )
         for i in data.draw(st.just(arrays) | st.sets(st.sampled_from(arrays))):
             shape = tuple(new if n == old else n for n in arguments[i].shape)[i == flattened :]
             arguments[i] = dataclasses.replace(arguments[i], shape=shape, ndim=len(shape))
@@ -183,7 +211,10 @@ def test_byte_offsets_and_explicit_strides(torch_host, name, monkeypatch):
         return dataclasses.replace(d, data=d.data - 4099, byte_offset=4099, strides=strides)
 
     raw = RawCall(torch_host, name, monkeypatch)
-    assert call_raw(name, [moved(a) if isinstance(a, Descriptor) else a for a in raw.arguments]) is None
+    assert (
+        call_raw(name, [moved(a) if isinstance(a, Descriptor) else a for a in raw.arguments])
+        is None
+    )
     assert_same_bits(raw.take_results(), raw.expected)
 
 
@@ -209,6 +240,8 @@ def test_sizes_past_the_limits_are_refused_at_once():
         with pytest.raises(ValueError, match="q has shape .*, expected at most 4194304 sequences"):
             tk.explain(tk.decode_attention, q, cache, cache, None, lengths)
     with pytest.raises(ValueError, match="k_cache has shape .*, expected every size below"):
-        tk.explain(tk.decode_attention, cache[0, :1], *[repeated(2**31, 1, 1, 8)] * 2, None, lengths)
+        tk.explain(
+            tk.decode_attention, cache[0, :1], *[repeated(2**31, 1, 1, 8)] * 2, None, lengths
+        )
     with pytest.raises(ValueError, match=r"x has shape .*, expected H \* D at most"):
         tk.explain(tk.rope, repeated(2**28, 8), repeated(4), repeated(4))

@@ -29,7 +29,9 @@ def test_a_bad_value_stays_in_its_row_and_visible(backend, value, width, rng):
         assert_same_bits(y[::2], clean[::2])
         assert np.isnan(wide(y[1])).any()
     for quant in QUANTIZED:
-        clean, (y, _, scale, *_) = (call(backend, tk.fused_rms_norm, a, quant=quant) for a in (x, spoiled))
+        clean, (y, _, scale, *_) = (
+            call(backend, tk.fused_rms_norm, a, quant=quant) for a in (x, spoiled)
+        )
         assert_same_bits((y[::2], scale[::2]), (clean[0][::2], clean[2][::2]))
         assert np.isnan(scale[1])
 
@@ -42,7 +44,9 @@ def test_a_nan_row_has_nan_group_scales(backend, rng):
 
 
 @pytest.mark.parametrize("place", ["q", "k", "v"])
-@pytest.mark.parametrize(("dtype", "stored"), [("float16",) * 2, ("float32",) * 2, ("bfloat16", "float8_e4m3fn")])
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [("float16",) * 2, ("float32",) * 2, ("bfloat16", "float8_e4m3fn")]
+)
 def test_nan_stays_in_its_sequence_and_head(backend, place, dtype, stored, rng):
     q, (k, v, table, lengths) = normal(rng, (3, 4, 64), dtype), paged(rng, [900] * 3, dtype=stored)
     clean = call(backend, tk.decode_attention, q, k, v, table, lengths)
@@ -56,7 +60,9 @@ def test_nan_stays_in_its_sequence_and_head(backend, place, dtype, stored, rng):
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
 def test_subnormal_and_largest_values(backend, dtype, rng):
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
-    tiny = (rng.integers(-9, 9, (3, 200)) * float(limits.smallest_subnormal)).astype(numpy_dtype(dtype))
+    tiny = (rng.integers(-9, 9, (3, 200)) * float(limits.smallest_subnormal)).astype(
+        numpy_dtype(dtype)
+    )
     huge = (rng.choice([-1, 1], (3, 200)) * float(limits.max)).astype(numpy_dtype(dtype))
     half, ones = full((3, 200), 0.5, dtype), full((3, 200), 1, dtype)
     for x in (tiny, huge):
@@ -90,8 +96,12 @@ def test_every_16_bit_value_through_the_8_bit_conversions(backend, dtype, quant)
     values = np.arange(65536, dtype=np.uint16).view(numpy_dtype(dtype))
     with np.errstate(all="ignore"):
         exact = np.clip(wide(values), -LARGEST_QUANTIZED[quant], LARGEST_QUANTIZED[quant])
-        exact = wide((np.rint(np.nan_to_num(exact)) if quant == "int8" else exact).astype(numpy_dtype(quant)))
-    y = call(backend, tk.fused_rms_norm, full(65536, 1, dtype), values, 0, quant=quant, static_scale=1.0)[0]
+        exact = wide(
+            (np.rint(np.nan_to_num(exact)) if quant == "int8" else exact).astype(numpy_dtype(quant))
+        )
+    y = call(
+        backend, tk.fused_rms_norm, full(65536, 1, dtype), values, 0, quant=quant, static_scale=1.0
+    )[0]
     np.testing.assert_array_equal(wide(y), exact)
     if quant != "float8_e5m2":
         cache, new = full((1, 512, 1, 128), 0, quant), values.reshape(512, 1, 128)
@@ -103,5 +113,13 @@ def test_every_16_bit_value_through_the_8_bit_conversions(backend, dtype, quant)
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
 def test_every_8_bit_value_is_read_back(backend, dtype, stored):
     v = np.arange(256, dtype=np.uint8).view(numpy_dtype(stored)).reshape(1, 1, 1, 256)
-    o = call(backend, tk.decode_attention, full((1, 1, 256), 1, dtype), np.zeros_like(v), v, None, np.array([1]))
+    o = call(
+        backend,
+        tk.decode_attention,
+        full((1, 1, 256), 1, dtype),
+        np.zeros_like(v),
+        v,
+        None,
+        np.array([1]),
+    )
     np.testing.assert_allclose(wide(o).ravel(), wide(v).ravel(), rtol=2.0**-22)

@@ -43,7 +43,9 @@ def test_resident_norms(reach, dtype, vectors, rows, width, rng):
         }
         usual = ", usual" * (is_usual and dtype != "float32")
         for family, kernels in ran.items():
-            assert kernels == [f"resident<{ACCESSES[dtype]}, {vectors} vectors, {'add+' * adds}{family}{usual}>"]
+            assert kernels == [
+                f"resident<{ACCESSES[dtype]}, {vectors} vectors, {'add+' * adds}{family}{usual}>"
+            ]
 
 
 @pytest.mark.parametrize("dtype", [*ACTIVATIONS, "strided"])
@@ -55,9 +57,18 @@ def test_other_row_kernels(reach, dtype, rng):
     for kind in ("silu", "gelu", "gelu_tanh"):
         assert reach(tk.gated_activation, x, x, activation=kind) == [f"activation<{access}>"]
     assert reach(tk.merge_attention, x, lse, x, -lse) == [f"rows<{access}>"]
-    assert reach(tk.rope, x, angles, angles) == ["walking" if width == 63 else f"resident<{access}>"]
-    if width == 63:
-        assert reach(tk.rms_norm, x) + reach(tk.layer_norm, x) == ["walking<rms>", "walking<modulated>"]
+    assert reach(tk.rope, x, angles, angles) == [
+        "walking" if width == 63 else f"resident<{access}>"
+    ]
+    if width == 64:
+        assert reach(tk.rope, x, angles, angles, norm_weight=x[0, 0]) == [
+            f"resident<{access}, normed>"
+        ]
+    else:
+        assert reach(tk.rms_norm, x) + reach(tk.layer_norm, x) == [
+            "walking<rms>",
+            "walking<modulated>",
+        ]
 
 
 def test_timestep_kernels(reach, rng):
@@ -74,4 +85,6 @@ def test_attention_kernels(reach, stored, size, rng):
         main, merge = reach(tk.decode_attention, q, *cache, k_scale=scale)
         assert main.startswith(f"tensor_core<{stored}, {size}, {rows} rows>") and merge == "merge"
     if cache[0].itemsize == 1:
-        assert reach(tk.decode_attention, q.astype(np.float32), *cache, k_scale=scale)[0] == "float32"
+        assert (
+            reach(tk.decode_attention, q.astype(np.float32), *cache, k_scale=scale)[0] == "float32"
+        )

@@ -32,7 +32,9 @@ def main(device: str, filters: list[str], peers: str, json: Path | None, plot: P
     available = [case for case in all_cases() if case.device == device]
     cases = [case for case in available if all(re.search(text, case.title) for text in filters)]
     if not cases:
-        sys.exit("\n  ".join(["bench: no case matches. They are:", *(case.title for case in available)]))
+        sys.exit(
+            "\n  ".join(["bench: no case matches. They are:", *(case.title for case in available)])
+        )
     tk.set_num_threads(torch.get_num_threads())
 
     with tqdm(desc="peers compile", leave=False, disable=None) as bar:

@@ -51,7 +51,9 @@ def _library_copy(size: int, device: str) -> Call:
 def _kernel_copy(size: int, device: str) -> Call:
     vectors = size // 32
     arguments = (_words(4 * vectors, device), _words(4 * vectors, device), vectors)
-    return functools.partial(_kernel(_COPY, "copy"), *arguments, grid=-(-vectors // _THREADS), block=_THREADS)
+    return functools.partial(
+        _kernel(_COPY, "copy"), *arguments, grid=-(-vectors // _THREADS), block=_THREADS
+    )
 
 
 def _read(size: int, device: str) -> Call:

@@ -57,13 +57,21 @@ def _row_cases(name: str, count: int, dtype: Any) -> Iterator[Case]:
 
     title = f"{name}, {str(dtype).removeprefix('torch.')}, {count}x{WIDTH}"
     size = (len(names) - 1 + results) * count * WIDTH * dtype.itemsize
-    case = functools.partial(Case, "cpu", device="cpu", make=make, expected=lambda a: plain(**vars(a)), bytes=size)
+    case = functools.partial(
+        Case, "cpu", device="cpu", make=make, expected=lambda a: plain(**vars(a)), bytes=size
+    )
     peers = {**with_pytorch(plain), "jax.jit": functools.partial(_jitted, in_jax)}
     is_large = count > 32
-    yield case(title, contenders={OURS: allocating, **peers}, targets=(Target("peers", 1 if is_large else 2),))
+    yield case(
+        title,
+        contenders={OURS: allocating, **peers},
+        targets=(Target("peers", 1 if is_large else 2),),
+    )
     if is_large:
         targets = (Target("ceiling", 0.75),)
-        yield case(f"{title}, out=", contenders={OURS: into_buffers}, ceiling="copy", targets=targets)
+        yield case(
+            f"{title}, out=", contenders={OURS: into_buffers}, ceiling="copy", targets=targets
+        )
 
 
 def cases() -> Iterator[Case]:

@@ -61,7 +61,10 @@ def cases() -> Iterator[Case]:
     norm_case = functools.partial(case, make=make, expected=lambda a: norm(a.x, a.weight))
     yield norm_case(
         "rms_norm from PyTorch",
-        contenders={OURS: direct(lambda a: tk.rms_norm(a.x, a.weight)), "eager": direct(lambda a: norm(a.x, a.weight))},
+        contenders={
+            OURS: direct(lambda a: tk.rms_norm(a.x, a.weight)),
+            "eager": direct(lambda a: norm(a.x, a.weight)),
+        },
         targets=(Target("eager", 1 / 0.6),),
     )
     yield case(
@@ -82,7 +85,10 @@ def cases() -> Iterator[Case]:
         "import and first call",
         make=Inputs,
         expected=None,
-        contenders={OURS: _startup("tvm_kernels", "rms_norm"), "flashinfer": _startup("flashinfer", "norm.rmsnorm")},
+        contenders={
+            OURS: _startup("tvm_kernels", "rms_norm"),
+            "flashinfer": _startup("flashinfer", "norm.rmsnorm"),
+        },
         targets=(Target("peers", 10),),
         clock="self",
     )

@@ -35,7 +35,9 @@ def _case(name: str, size: int, plain: Any, ours: Any, make: Any, group: str = "
 def _random(**shapes: tuple[int, ...]) -> Any:
     def make() -> Inputs:
         dtypes = {"cos": torch.float32, "sin": torch.float32}
-        return Inputs(**{n: _on_gpu(*s, dtype=dtypes.get(n, torch.bfloat16)) for n, s in shapes.items()})
+        return Inputs(
+            **{n: _on_gpu(*s, dtype=dtypes.get(n, torch.bfloat16)) for n, s in shapes.items()}
+        )
 
     return make
 
@@ -57,7 +59,9 @@ def _norm_cases(rows: int, width: int) -> Iterator[Case]:
 
 def _rope_cases(tokens: int, heads: int, size: int) -> Iterator[Case]:
     def normed(x: Any, cos: Any, sin: Any, norm_weight: Any) -> Any:
-        return rotate(norm(x.view(tokens, -1, len(norm_weight)), norm_weight).view(x.shape), cos, sin)
+        return rotate(
+            norm(x.view(tokens, -1, len(norm_weight)), norm_weight).view(x.shape), cos, sin
+        )
 
     shapes = {"x": (tokens, heads, size), "cos": (tokens, size // 2), "sin": (tokens, size // 2)}
     name, moved = f"{tokens}x{heads}x{size}", 4 * tokens * size * (heads + 1)
@@ -69,7 +73,9 @@ def _rope_cases(tokens: int, heads: int, size: int) -> Iterator[Case]:
 
 def _append_cases(tokens: int, q_heads: int, heads: int, size: int) -> Iterator[Case]:
     new, pages, table = (tokens, heads, size), (tokens // 16, 16, heads, size), (tokens, size // 2)
-    draw = _random(q=(tokens, q_heads, size), k=new, v=new, cos=table, sin=table, k_cache=pages, v_cache=pages)
+    draw = _random(
+        q=(tokens, q_heads, size), k=new, v=new, cos=table, sin=table, k_cache=pages, v_cache=pages
+    )
 
     def make() -> Inputs:
         positions = torch.arange(tokens, device="cuda")
@@ -100,7 +106,11 @@ def _append_cases(tokens: int, q_heads: int, heads: int, size: int) -> Iterator[
 def _activation_case(kind: str, rows: int, width: int) -> Case:
     def plain(gate: Any, up: Any) -> Any:
         approximate = "tanh" if kind == "gelu_tanh" else "none"
-        return up * (functional.silu(gate) if kind == "silu" else functional.gelu(gate, approximate=approximate))
+        return up * (
+            functional.silu(gate)
+            if kind == "silu"
+            else functional.gelu(gate, approximate=approximate)
+        )
 
     ours = functools.partial(tk.gated_activation, activation=kind)
     make = _random(gate=(rows, width), up=(rows, width))

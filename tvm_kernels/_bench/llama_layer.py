@@ -30,7 +30,9 @@ MATRICES = {
 def projections(matrices: dict[str, tuple[int, int]], rows: tuple[int, ...], is_real: bool) -> Any:
     """`project(name, x)`: a product with a random matrix, or a random array in place of its result."""
     if is_real:
-        weights = {name: random("cuda", *shape) / shape[1] ** 0.5 for name, shape in matrices.items()}
+        weights = {
+            name: random("cuda", *shape) / shape[1] ** 0.5 for name, shape in matrices.items()
+        }
         return lambda name, x: functional.linear(x, weights[name])
     results = {name: random("cuda", *rows, shape[0]) for name, shape in matrices.items()}
     return lambda name, x: results[name]
@@ -62,7 +64,9 @@ def _layer(a: Inputs, add_norm: Callable, attend: Callable, activate: Callable) 
 
 def _ours(a: Inputs) -> Any:
     def attend(*qkv: Any) -> Any:
-        q, *caches = tk.rope_append_kv(*qkv, a.cos, a.sin, a.positions, a.k, a.v, a.slots, layout="HND")
+        q, *caches = tk.rope_append_kv(
+            *qkv, a.cos, a.sin, a.positions, a.k, a.v, a.slots, layout="HND"
+        )
         return tk.decode_attention(q, *caches, a.table, a.seq_lens, layout="HND")
 
     return _layer(a, tk.add_rms_norm, attend, lambda x: tk.gated_activation(*x.chunk(2, dim=1)))
@@ -92,16 +96,24 @@ def _flashinfer(decode: Contender, a: Inputs) -> Call:
         return x, residual
 
     def attend(q: Any, k: Any, v: Any) -> Any:
-        a.q, k = flashinfer.rope.apply_rope_with_cos_sin_cache(a.positions, q.flatten(1), k.flatten(1), HEAD_SIZE, table)
+        a.q, k = flashinfer.rope.apply_rope_with_cos_sin_cache(
+            a.positions, q.flatten(1), k.flatten(1), HEAD_SIZE, table
+        )
         a.q = a.q.view(q.shape)
-        flashinfer.append_paged_kv_cache(k.view(v.shape), v, owners, a.positions, (a.k, a.v), *pages, "HND")
+        flashinfer.append_paged_kv_cache(
+            k.view(v.shape), v, owners, a.positions, (a.k, a.v), *pages, "HND"
+        )
         return run_decode()
 
-    return lambda: _layer(a, add_norm, attend, functools.partial(flashinfer.silu_and_mul, enable_pdl=True))
+    return lambda: _layer(
+        a, add_norm, attend, functools.partial(flashinfer.silu_and_mul, enable_pdl=True)
+    )
 
 
 def cases() -> Iterator[Case]:
-    peers = {name: functools.partial(_flashinfer, peer) for name, peer in attention.PAGED_PEERS.items()}
+    peers = {
+        name: functools.partial(_flashinfer, peer) for name, peer in attention.PAGED_PEERS.items()
+    }
     weights = 2 * sum(outputs * inputs for outputs, inputs in MATRICES.values())
     for has_products in (False, True):
         for batch, at_least in ((1, 1.2), (32, 1.05)):
@@ -112,7 +124,8 @@ def cases() -> Iterator[Case]:
                 make=functools.partial(_inputs, batch, has_products),
                 expected=_expected,
                 contenders={OURS: direct(_ours), **peers},
-                bytes=attention.cache_bytes([CONTEXT] * batch, KV_HEADS, torch.bfloat16) + weights * has_products,
+                bytes=attention.cache_bytes([CONTEXT] * batch, KV_HEADS, torch.bfloat16)
+                + weights * has_products,
                 targets=() if has_products else (Target("peers", at_least),),
                 tolerance=0.02,
             )

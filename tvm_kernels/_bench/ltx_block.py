@@ -49,10 +49,14 @@ _PYTORCH = {
 
 _OURS = {
     "modulate": functools.partial(tk.norm_modulate, norm="rms"),
-    "norm_rope": lambda x, cos, sin, weight: tk.rope(x, cos, sin, norm_weight=weight, interleaved=True),
+    "norm_rope": lambda x, cos, sin, weight: tk.rope(
+        x, cos, sin, norm_weight=weight, interleaved=True
+    ),
     "gate_add": tk.residual_gate_add,
     "norm": tk.rms_norm,
-    "add_modulate": lambda x, update, *rest: tk.gate_add_norm_modulate(x, update, None, *rest, norm="rms"),
+    "add_modulate": lambda x, update, *rest: tk.gate_add_norm_modulate(
+        x, update, None, *rest, norm="rms"
+    ),
     "activate": functools.partial(tk.gated_activation, activation="gelu_tanh"),
 }
 
@@ -95,7 +99,9 @@ def cases() -> Iterator[Case]:
     def contender(steps: dict[str, Any]) -> Contender:
         return lambda a: lambda: _block(a, steps)
 
-    compiled = {name: torch.compile(step, dynamic=False, fullgraph=True) for name, step in _PYTORCH.items()}
+    compiled = {
+        name: torch.compile(step, dynamic=False, fullgraph=True) for name, step in _PYTORCH.items()
+    }
     for is_whole in (False, True):
         yield Case(
             "layer",
@@ -103,7 +109,11 @@ def cases() -> Iterator[Case]:
             "cuda",
             make=functools.partial(_inputs, is_whole),
             expected=lambda a: _block(a, _PYTORCH),
-            contenders={OURS: contender(_OURS), "eager": contender(_PYTORCH), "torch.compile": contender(compiled)},
+            contenders={
+                OURS: contender(_OURS),
+                "eager": contender(_PYTORCH),
+                "torch.compile": contender(compiled),
+            },
             bytes=2 * 30 * TOKENS * WIDTH,
             targets=() if is_whole else (Target("eager", 3), Target("torch.compile", 1.05)),
             tolerance=0.02,

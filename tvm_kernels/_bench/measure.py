@@ -72,11 +72,15 @@ def measure_case(case: Case, peers: str) -> Result:
         try:
             # Anew for each, as a peer may have worked in place.
             is_checked = case.expected is not None and name not in case.others
-            expected = _main_result(case.expected(sets[0])) if case.expected and is_checked else None
+            expected = (
+                _main_result(case.expected(sets[0])) if case.expected and is_checked else None
+            )
             calls = [contender(inputs) for inputs in sets]
             got = calls[0]()
             if expected is not None:
-                error = result.errors[name] = float((_main_result(got) - expected).norm() / expected.norm())
+                error = result.errors[name] = float(
+                    (_main_result(got) - expected).norm() / expected.norm()
+                )
                 if not error <= (case.tolerance if name == OURS else PEER_TOLERANCE):
                     raise ArithmeticError(f"its relative error is {error:.3g}")
             del got, expected

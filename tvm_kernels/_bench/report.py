@@ -30,7 +30,13 @@ def _time(microseconds: float | None) -> str:
 def _row(result: Result, names: Sequence[str]) -> list[str]:
     def cell(name: str) -> str:
         failure = result.failures.get(name, "")
-        return "absent" if failure.startswith("not") else "failed" if failure else _time(result.times.get(name))
+        return (
+            "absent"
+            if failure.startswith("not")
+            else "failed"
+            if failure
+            else _time(result.times.get(name))
+        )
 
     ratio, share = result.ratio("peers"), result.ratio("ceiling")
     return [
@@ -90,5 +96,8 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(groups)), list(groups))
     axes.set_ylim(len(groups) - 0.5, -0.6)
-    axes.set(title=title, xlabel="speed over the fastest peer (a dot per case, a bar at the geometric mean)")
+    axes.set(
+        title=title,
+        xlabel="speed over the fastest peer (a dot per case, a bar at the geometric mean)",
+    )
     figure.savefig(path, dpi=110)

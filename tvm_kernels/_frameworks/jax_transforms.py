@@ -28,7 +28,9 @@ def batchable(call: Call) -> Callable[..., list[Any]]:
             for x, batched in zip(operands, is_batched, strict=True)
         ]
         row_axes, names = call.row_axes(items), call.operand_names
-        if row_axes is None or any(b and n not in row_axes for n, b in zip(names, is_batched, strict=True)):
+        if row_axes is None or any(
+            b and n not in row_axes for n, b in zip(names, is_batched, strict=True)
+        ):
             results = _loop(function, is_batched, operands)
         else:
             leading = items[0].ndim - row_axes[names[0]]

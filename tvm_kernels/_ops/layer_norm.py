@@ -26,7 +26,9 @@ _GATE_ADD_NORM_MODULATE = Operator(
     inputs=["residual", "update", "gate?", "scale?", "shift?", "weight?", "bias?"],
     outputs={"out": like_first, "residual_out": like_first},
     attributes=_OPTIONS,
-    row_axes=dict.fromkeys(["residual", "update", "gate", "scale", "shift", "out", "residual_out"], 1),
+    row_axes=dict.fromkeys(
+        ["residual", "update", "gate", "scale", "shift", "out", "residual_out"], 1
+    ),
 )
 
 

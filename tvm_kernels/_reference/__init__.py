@@ -6,7 +6,14 @@ Each takes its operator's arguments as NumPy arrays, and returns an `Expected` f
 from .attention import decode_attention, merge_attention
 from .elementwise import gated_activation, residual_gate_add, timestep_embedding
 from .expected import Expected, check
-from .norms import add_rms_norm, fused_rms_norm, gate_add_norm_modulate, layer_norm, norm_modulate, rms_norm
+from .norms import (
+    add_rms_norm,
+    fused_rms_norm,
+    gate_add_norm_modulate,
+    layer_norm,
+    norm_modulate,
+    rms_norm,
+)
 from .rope import append_kv, rope, rope_append_kv
 
 __all__ = [

@@ -121,7 +121,9 @@ class Expected:
             right = np.isfinite(value) & (np.abs(got - value) <= allowed)
             right |= (np.isnan(got) & np.isnan(value)) | (got == value)
             if self.dtype not in LARGEST_QUANTIZED:
-                right |= np.isinf(got) & (got == rounded(value + np.sign(value) * slack, self.dtype))
+                right |= np.isinf(got) & (
+                    got == rounded(value + np.sign(value) * slack, self.dtype)
+                )
         if not right.all():
             at = tuple(int(i) for i in np.argwhere(~right)[0])
             raise AssertionError(

@@ -36,7 +36,9 @@ def _rotated(
         exact = v[..., channels] * factor
         return exact.round(cos.dtype.name) if rounding == "stepwise" else exact
 
-    a, b = (slice(i, 2 * pairs, 2) if interleaved else slice(i * pairs, (i + 1) * pairs) for i in (0, 1))
+    a, b = (
+        slice(i, 2 * pairs, 2) if interleaved else slice(i * pairs, (i + 1) * pairs) for i in (0, 1)
+    )
     value, error = v.value.copy(), np.broadcast_to(v.error, x.shape).copy()
     for own, other, sign in ((a, b, -1), (b, a, 1)):
         turned = product(own, per_head(cos)) + product(other, sign * per_head(sin))
@@ -49,7 +51,9 @@ def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, **options: Any) -> Exp
     return _rotated(x, cos, sin, **options).stored(x.dtype.name)
 
 
-def _appended(cache: np.ndarray, new: Bounded, slots: np.ndarray, layout: str, scale: Any) -> Expected:
+def _appended(
+    cache: np.ndarray, new: Bounded, slots: np.ndarray, layout: str, scale: Any
+) -> Expected:
     pages = as_pages(cache, layout)
     value, slack = wide(pages), np.zeros(pages.shape)
     scaled = (new / wide(scale).reshape(-1, 1))[slots >= 0]
@@ -93,7 +97,9 @@ def rope_append_kv(
     k_norm_weight: np.ndarray | None = None,
     **options: Any,
 ) -> tuple[Expected, ...]:
-    of_cache = {name: options.pop(name) for name in ("layout", "k_scale", "v_scale") if name in options}
+    of_cache = {
+        name: options.pop(name) for name in ("layout", "k_scale", "v_scale") if name in options
+    }
     keys = _rotated(k, cos, sin, positions=positions, norm_weight=k_norm_weight, **options)
     return (
         rope(q, cos, sin, positions=positions, norm_weight=q_norm_weight, **options),

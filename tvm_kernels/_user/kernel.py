@@ -30,7 +30,9 @@ class Kernel:
         functions = exported("_bind_kernel")(name, symbol, images, [tuple(p) for p in parameters])
         if not any(p.is_written for p in parameters):
             raise ValueError(f"compile_kernel: {name} has no pointer to write through")
-        scalars = {p.name: float if "float" in p.dtype else int for p in parameters if not p.alignment}
+        scalars = {
+            p.name: float if "float" in p.dtype else int for p in parameters if not p.alignment
+        }
         self._op = Operator(
             f"user_{re.sub(r'[^A-Za-z0-9]+', '_', name)}_{key[:12]}".replace("__", "_"),
             inputs=[p.name + "!" * p.is_written for p in parameters if p.alignment],
@@ -84,7 +86,9 @@ def _digest(texts: Sequence[str], folders: Sequence[Path]) -> str:
 
 
 @functools.cache
-def _load(source: str, name: str, flags: tuple[str, ...], targets: tuple[int, ...], key: str) -> Kernel:
+def _load(
+    source: str, name: str, flags: tuple[str, ...], targets: tuple[int, ...], key: str
+) -> Kernel:
     def build(architecture: int) -> bytes:
         options = (f"-arch=sm_{architecture}", *flags)
         cubin, symbols = nvrtc.find().compile(source, options, [name, signature.expression(name)])
@@ -123,16 +127,22 @@ def compile_kernel(
     """
     for argument, value in (("source", source), ("name", name)):
         if not isinstance(value, str):
-            raise TypeError(f"compile_kernel: {argument} is of type {type(value).__name__}, expected str")
+            raise TypeError(
+                f"compile_kernel: {argument} is of type {type(value).__name__}, expected str"
+            )
     for argument, values in (("options", options), ("include_dirs", include_dirs)):
         if isinstance(values, (str, Path)):
             raise TypeError(f"compile_kernel: {argument} is {values!r}, expected a list")
     for option in options:
         if re.match(r"-I|--include-path|-arch|--gpu-architecture", option):
-            raise ValueError(f"compile_kernel: options has {option!r}; use include_dirs or architectures")
+            raise ValueError(
+                f"compile_kernel: options has {option!r}; use include_dirs or architectures"
+            )
     folders = [include_dir(), *(Path(folder).resolve() for folder in include_dirs)]
     standard = [] if any("-std=" in option for option in options) else ["-std=c++17"]
     source += signature.EPILOGUE
     key = _digest([source, name, *options, nvrtc.find().version], folders)
     flags = (*standard, *options, *(f"-I{folder}" for folder in folders))
-    return _load(source, name, flags, tuple(sorted({*(architectures or _visible_architectures())})), key)
+    return _load(
+        source, name, flags, tuple(sorted({*(architectures or _visible_architectures())})), key
+    )

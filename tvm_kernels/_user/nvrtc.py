@@ -56,12 +56,16 @@ class Nvrtc:
     ) -> tuple[bytes, list[str]]:
         """A cubin, and the symbol of each expression that names a kernel."""
         program = ctypes.c_void_p()
-        self._call("CreateProgram", ctypes.byref(program), source.encode(), b"source", 0, None, None)
+        self._call(
+            "CreateProgram", ctypes.byref(program), source.encode(), b"source", 0, None, None
+        )
         try:
             for expression in expressions:
                 self._call("AddNameExpression", program, expression.encode())
             flags = [flag.encode() for flag in (*options, f"-I{self.headers}")]
-            self._call("CompileProgram", program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+            self._call(
+                "CompileProgram", program, len(flags), (ctypes.c_char_p * len(flags))(*flags)
+            )
             return self._fetch(program, "CUBIN"), [self._lowered(program, e) for e in expressions]
         except CompileError as error:
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")

@@ -15,7 +15,13 @@ _FLOAT16_MAX = 65504
 
 def _options(norm: Any, rounding: str = "stepwise") -> dict[str, Any]:
     kind = "layer" if isinstance(norm, torch.nn.LayerNorm) else "rms"
-    return {"norm": kind, "weight": norm.weight, "bias": norm.bias, "eps": norm.eps, "rounding": rounding}
+    return {
+        "norm": kind,
+        "weight": norm.weight,
+        "bias": norm.bias,
+        "eps": norm.eps,
+        "rounding": rounding,
+    }
 
 
 def _is_plain(x: Any, *alike: Any) -> bool:
@@ -36,17 +42,24 @@ def ltx(
         return NotImplemented
     shift, scale, gate, *late = (table + temb.unflatten(2, table.shape)).unbind(2)
     h = norm_modulate(x, scale, shift, **_options(block.norm1))
-    update = block.attn1(hidden_states=h, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb)
+    update = block.attn1(
+        hidden_states=h, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb
+    )
     x = residual_gate_add(x, update, gate)
     update = block.attn2(
-        x, encoder_hidden_states=encoder_hidden_states, image_rotary_emb=None, attention_mask=encoder_attention_mask
+        x,
+        encoder_hidden_states=encoder_hidden_states,
+        image_rotary_emb=None,
+        attention_mask=encoder_attention_mask,
     )
     shift, scale, gate = late
     h, x = gate_add_norm_modulate(x, update, None, scale, shift, **_options(block.norm2))
     return residual_gate_add(x, block.ff(h), gate)
 
 
-def wan(block: Any, hidden_states: Any, encoder_hidden_states: Any, temb: Any, rotary_emb: Any) -> Any:
+def wan(
+    block: Any, hidden_states: Any, encoder_hidden_states: Any, temb: Any, rotary_emb: Any
+) -> Any:
     x = hidden_states
     if not _is_plain(x) or block.scale_shift_table.device != x.device:
         return NotImplemented
@@ -108,10 +121,15 @@ def flux_single(
 ) -> Any:
     if not _is_plain(hidden_states, encoder_hidden_states, temb):
         return NotImplemented
-    x, cut = torch.cat([encoder_hidden_states, hidden_states], dim=1), encoder_hidden_states.shape[1]
+    x, cut = (
+        torch.cat([encoder_hidden_states, hidden_states], dim=1),
+        encoder_hidden_states.shape[1],
+    )
     h, gate = block.norm(x, emb=temb)
     hidden = block.act_mlp(block.proj_mlp(h))
-    attended = block.attn(hidden_states=h, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {}))
+    attended = block.attn(
+        hidden_states=h, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
+    )
     update = block.proj_out(torch.cat([attended, hidden], dim=2))
     x = _within_float16(residual_gate_add(x, update, gate[:, None]))
     return x[:, :cut], x[:, cut:]
@@ -122,7 +140,12 @@ def _modulated(module: Any, x: Any, scale: Any, shift: Any) -> Any:
 
 
 def ada_zero(
-    module: Any, x: Any, timestep: Any = None, class_labels: Any = None, hidden_dtype: Any = None, emb: Any = None
+    module: Any,
+    x: Any,
+    timestep: Any = None,
+    class_labels: Any = None,
+    hidden_dtype: Any = None,
+    emb: Any = None,
 ) -> Any:
     if module.emb is not None or not _is_plain(x, emb):
         return NotImplemented
@@ -140,4 +163,6 @@ def ada_zero_single(module: Any, x: Any, emb: Any = None) -> Any:
 def ada_continuous(module: Any, x: Any, conditioning_embedding: Any) -> Any:
     if not _is_plain(x, conditioning_embedding, module.norm.weight):
         return NotImplemented
-    return _modulated(module, x, *module.linear(module.silu(conditioning_embedding)).chunk(2, dim=1))
+    return _modulated(
+        module, x, *module.linear(module.silu(conditioning_embedding)).chunk(2, dim=1)
+    )

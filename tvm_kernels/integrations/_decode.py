@@ -47,11 +47,17 @@ def _decode(query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
     else:
         table, lengths = _seen_slots(mask, batch, heads)
         shape = ((batch * heads - heads + 1) * length, heads, 1, size)
-        key, value = (x.contiguous().as_strided(shape, (size, length * size, size, 1)) for x in (key, value))
-    return decode_attention(query.transpose(1, 2), key, value, table, lengths, layout="HND", **options)
+        key, value = (
+            x.contiguous().as_strided(shape, (size, length * size, size, 1)) for x in (key, value)
+        )
+    return decode_attention(
+        query.transpose(1, 2), key, value, table, lengths, layout="HND", **options
+    )
 
 
-def _attend(original: str, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+def _attend(
+    original: str, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+) -> Any:
     mask, size = attention_mask, query.shape[3]
     is_boolean = mask is not None and mask.dtype == torch.bool
     if (

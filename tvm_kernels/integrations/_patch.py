@@ -59,14 +59,18 @@ class Patch:
             if vars(module).get("forward") is bound:
                 del module.forward
 
-        module.forward = bound = types.MethodType(functools.update_wrapper(forward, original), module)
+        module.forward = bound = types.MethodType(
+            functools.update_wrapper(forward, original), module
+        )
         self._undo_steps.append(restore)
         self._count(kind)
 
 
 def modules_of(model: Any) -> list[Any]:
     if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"patch: model is of type {type(model).__name__}, expected a torch.nn.Module")
+        raise TypeError(
+            f"patch: model is of type {type(model).__name__}, expected a torch.nn.Module"
+        )
     return list(model.modules())
 
 
@@ -80,5 +84,8 @@ def serves(x: Any, *alike: Any) -> bool:
     return (
         x.dtype in ACTIVATIONS
         and x.device.type in ("cpu", "cuda")
-        and all(other is None or (other.dtype == x.dtype and other.device == x.device) for other in alike)
+        and all(
+            other is None or (other.dtype == x.dtype and other.device == x.device)
+            for other in alike
+        )
     )

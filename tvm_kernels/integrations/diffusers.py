@@ -18,7 +18,9 @@ _ATTENTIONS = ("LTXAttention", "WanAttention", "FluxAttention")
 def _timesteps(module: Any, timesteps: Any) -> Any:
     if timesteps.device.type not in ("cpu", "cuda"):
         return NotImplemented
-    options = {name: getattr(module, name) for name in ("flip_sin_to_cos", "downscale_freq_shift", "scale")}
+    options = {
+        name: getattr(module, name) for name in ("flip_sin_to_cos", "downscale_freq_shift", "scale")
+    }
     return timestep_embedding(timesteps, module.num_channels, **options)
 
 
@@ -36,7 +38,11 @@ _REPLACEMENTS: dict[str, tuple[str, Any, dict[str, str]]] = {
         _blocks.wan,
         {"norm1": "FP32LayerNorm", "norm2": "FP32LayerNorm Identity", "norm3": "FP32LayerNorm"},
     ),
-    "FluxTransformerBlock": ("block", _blocks.flux, {"norm2": "LayerNorm", "norm2_context": "LayerNorm"}),
+    "FluxTransformerBlock": (
+        "block",
+        _blocks.flux,
+        {"norm2": "LayerNorm", "norm2_context": "LayerNorm"},
+    ),
     "FluxSingleTransformerBlock": ("block", _blocks.flux_single, {}),
     "AdaLayerNormZero": ("modulation", _blocks.ada_zero, {"norm": "LayerNorm"}),
     "AdaLayerNormZeroSingle": ("modulation", _blocks.ada_zero_single, {"norm": "LayerNorm"}),
@@ -48,11 +54,15 @@ def _is_known(module: Any, forward: Any, children: dict[str, str]) -> bool:
     """Another release of diffusers may have other parameters, or other children."""
 
     def is_known_child(child: Any, names: str) -> bool:
-        name = class_in("diffusers", child) or (type(child) is not torch.nn.RMSNorm and class_in("torch", child))
+        name = class_in("diffusers", child) or (
+            type(child) is not torch.nn.RMSNorm and class_in("torch", child)
+        )
         return name in names.split()
 
     ours, theirs = ([*inspect.signature(f).parameters][1:] for f in (forward, type(module).forward))
-    return ours == theirs and all(is_known_child(getattr(module, n, None), c) for n, c in children.items())
+    return ours == theirs and all(
+        is_known_child(getattr(module, n, None), c) for n, c in children.items()
+    )
 
 
 def patch(model: torch.nn.Module) -> Patch:

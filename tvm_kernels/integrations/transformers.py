@@ -32,7 +32,11 @@ def _llama_norm(norm: Any, hidden_states: Any) -> Any:
 
 
 def _gemma_norm(norm: Any, x: Any) -> Any:
-    return rms_norm(x, norm.weight, norm.eps, weight_offset=1) if serves(x, norm.weight) else NotImplemented
+    return (
+        rms_norm(x, norm.weight, norm.eps, weight_offset=1)
+        if serves(x, norm.weight)
+        else NotImplemented
+    )
 
 
 def _t5_norm(norm: Any, hidden_states: Any) -> Any:
@@ -40,7 +44,9 @@ def _t5_norm(norm: Any, hidden_states: Any) -> Any:
     weight = norm.weight
     if not serves(hidden_states) or weight.dtype not in ACTIVATIONS:
         return NotImplemented
-    return rms_norm(hidden_states, weight, norm.variance_epsilon, rounding="stepwise", out_dtype=weight.dtype)
+    return rms_norm(
+        hidden_states, weight, norm.variance_epsilon, rounding="stepwise", out_dtype=weight.dtype
+    )
 
 
 def _activation_of(module: Any) -> str | None:
@@ -58,9 +64,15 @@ def _decoder_mlp(activation: str, mlp: Any, x: Any) -> Any:
 
 
 def _t5_mlp(activation: str, mlp: Any, hidden_states: Any) -> Any:
-    hidden = mlp.dropout(_gated(activation, mlp.act, mlp.wi_0(hidden_states), mlp.wi_1(hidden_states)))
+    hidden = mlp.dropout(
+        _gated(activation, mlp.act, mlp.wi_0(hidden_states), mlp.wi_1(hidden_states))
+    )
     weight = mlp.wo.weight
-    return mlp.wo(hidden.to(weight.dtype) if torch.is_tensor(weight) and weight.is_floating_point() else hidden)
+    return mlp.wo(
+        hidden.to(weight.dtype)
+        if torch.is_tensor(weight) and weight.is_floating_point()
+        else hidden
+    )
 
 
 def _rotate(original: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
@@ -78,12 +90,15 @@ def _with_globals(function: Any, names: dict[str, Any]) -> Any:
     scope, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
         cells = tuple(
-            types.CellType(_with_globals(inner, names)) if cell.cell_contents is inner else cell for cell in cells
+            types.CellType(_with_globals(inner, names)) if cell.cell_contents is inner else cell
+            for cell in cells
         )
     else:
         # With its module's name, torch.compile would look the names up in that module.
         scope = {name: value for name, value in scope.items() if name != "__name__"} | names
-    changed = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, cells)
+    changed = types.FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, cells
+    )
     changed.__kwdefaults__ = function.__kwdefaults__
     return changed
 
@@ -94,7 +109,9 @@ def _rotating_forward(attention_class: Any) -> Any:
     name, innermost = "apply_rotary_pos_emb", inspect.unwrap(attention_class.forward)
     if name not in innermost.__code__.co_names:
         return None
-    return _with_globals(attention_class.forward, {name: functools.partial(_rotate, innermost.__globals__[name])})
+    return _with_globals(
+        attention_class.forward, {name: functools.partial(_rotate, innermost.__globals__[name])}
+    )
 
 
 def _route_attention(changes: Patch, modules: list[Any], attentions: list[Any]) -> None:

@@ -14,12 +14,12 @@ using Params = AttentionParams;
 SchedulePlan plan_schedule(const Params& p, int shares, int tile_tokens) {
   // Sequences of a tile or two are not worth a second launch.
   const bool is_short = p.capacity <= 2 * tile_tokens;
-  SchedulePlan plan{.least_share = TUNE("least", 1),
+  SchedulePlan plan{.least_share = ceil_div(TUNE("least", 32), tile_tokens),
                     .tile_log2 = std::countr_zero(unsigned(tile_tokens)),
                     .by_length = p.batch_invariant || is_short};
   plan.merges = !plan.by_length || p.layout.max_pieces > 1;
   const int64_t most_tiles = int64_t(p.batch) * std::max(ceil_div(p.capacity, tile_tokens), 1);
-  plan.shares = std::clamp<int64_t>(shares, 1, std::min<int64_t>(ceil_div<int64_t>(most_tiles, plan.least_share), p.layout.max_shares));
+  plan.shares = Divisor::of(std::clamp<int64_t>(shares, 1, std::min<int64_t>(ceil_div<int64_t>(most_tiles, plan.least_share), p.layout.max_shares)));
   return plan;
 }
 
@@ -27,9 +27,9 @@ void launch_merge(const Params& p, const SchedulePlan& schedule, const Launcher&
   if (!schedule.merges) return;
   const int row_vectors = p.kv.head_size / 8;
   const int lanes_log2 = schedule.by_length ? fixed_lanes_log2(p.layout) : 0;
-  const int64_t jobs = schedule.by_length ? p.batch : schedule.shares;
+  const int64_t jobs = schedule.by_length ? p.batch : schedule.shares.value;
   // Few enough blocks to be resident beside the kernels before and after.
-  const int64_t most = launcher.device().multiprocessors * TUNE("merge", 2) * (schedule.by_length ? 4 : 1);
+  const int64_t most = launcher.device().multiprocessors * TUNE("merge", 6);
   const int blocks = std::clamp<int64_t>(most / jobs, 1, ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads));
   const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors), Divisor::of(p.rows)};
   launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
@@ -41,7 +41,7 @@ void run_float32(const Params& p, const Launcher& launcher) {
   const SchedulePlan plan = plan_schedule(
       p, launcher.device().multiprocessors * kBlocksPerMultiprocessor / share_blocks, kFloat32Tokens);
   launcher.launch(
-      float32_kernel, {int64_t(plan.shares) * share_blocks, kWarpSize, kFloat32Warps},
+      float32_kernel, {int64_t(plan.shares.value) * share_blocks, kWarpSize, kFloat32Warps},
       [] { return "float32"; }, p, plan, share_blocks);
   launch_merge(p, plan, launcher);
 }
@@ -89,7 +89,7 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
   const int most_rings = std::clamp(device.shared_bytes_per_block / ring_bytes, 1, std::max(warps / ring_warps, 1));
   const SchedulePlan schedule = plan_schedule(p, device.multiprocessors * most_rings / units, tile_tokens(row_bytes));
   const int neighbours = std::gcd(std::gcd(units, most_rings), TUNE("near", 1));
-  const int groups = schedule.shares * (units / neighbours);
+  const int groups = schedule.shares.value * (units / neighbours);
   const int rings = std::min(ceil_div(groups, device.multiprocessors) * neighbours, most_rings);
 
   const TensorCorePlan plan{.schedule = schedule,
@@ -98,8 +98,7 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                             .units_per_head = Divisor::of(units_per_head),
                             .neighbours = Divisor::of(neighbours),
                             .ring_bytes = ring_bytes,
-                            .prefetched_tokens = device.has_dependent_launch() ? TUNE("pf", 2) * tile_tokens(row_bytes) : 0,
-                            .prefetch_step = TUNE("step", 128)};
+                            .has_aligned_queries = p.q.is_aligned(4)};
   const LaunchShape shape{.blocks = std::max(ceil_div(groups, rings / neighbours), std::min(groups, device.multiprocessors)),
                           .threads_x = kWarpSize,
                           .threads_y = ring_warps,

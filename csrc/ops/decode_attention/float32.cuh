@@ -78,7 +78,13 @@ static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
       const int column = 8 * (k * kWarpSize + lane);
       Attended result = sums[k].result();
       result.override(false, is_invalid);
-      if (column < p.kv.head_size) store_piece(p, piece, head, row, column, result);
+      if (column >= p.kv.head_size) continue;
+      if (piece.slot < 0) {
+        FinalVector(p, s.index, head, row, column).store(result);
+      } else {
+        store(p.layout.output(p.scratch, piece.slot, slot_row) + column, result.values);
+        if (column == 0) *p.layout.lse(p.scratch, piece.slot, slot_row) = result.lse;
+      }
     }
   }
 }

@@ -16,7 +16,8 @@ struct Merger {
   }
   TK_DEVICE void add(const Attended& part) {
     const float factor = fast_exp2(part.lse - top);
-    sum += part.values * factor, weight += factor;
+    // An empty part may hold anything.
+    if (part.lse != -INFINITY) sum += part.values * factor, weight += factor;
   }
 
   /// Joins the lanes whose numbers differ by multiples of `stride`.
@@ -34,7 +35,7 @@ struct Merger {
   }
 
   TK_DEVICE Attended result() const {
-    return {sum * (weight == 0 ? 0 : 1 / weight), top + log2f(weight)};
+    return {sum * (weight == 0 ? 0 : fast_reciprocal(weight)), top + log2f(weight)};
   }
 };
 
@@ -53,7 +54,7 @@ struct MergePlan {
 };
 
 /// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so the
-/// lengths are final, and the next kernel may start at once.
+/// lengths and other inputs are final, and the next kernel may start at once.
 static __global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ MergePlan plan) {
   constexpr int kInFlight = 4;
@@ -70,42 +71,41 @@ static __global__ void __launch_bounds__(kMergeThreads)
   const int end = min(vectors, (job.part + 1) * each);
   // As many lanes on a vector as leave every vector of the job its own.
   const int lanes_log2 = schedule.by_length ? fixed_lanes_log2(p.layout)
-                                            : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts), 1)), 5);
+                                            : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts / 2), 1)), 5);
   const int lanes = 1 << lanes_log2, warp_vectors = kWarpSize >> lanes_log2;
   const int first_piece = lane_index() >> (5 - lanes_log2);
-  STAMP(blockIdx.x, 9)
-  wait_for_previous_kernel();
-  STAMP(blockIdx.x, 10)
+  const int slot_floats = int(p.layout.slot_rows) * p.kv.head_size;
   for (int start = job.part * each + warp * warp_vectors; start < end; start += warps * warp_vectors) {
-    const int vector = start + (lane_index() & (warp_vectors - 1));
-    const int slot_row = row_vectors.divide(vector);
-    const int column = 8 * (vector - slot_row * row_vectors.value);
+    const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1), slot_row = row_vectors.divide(vector);
+    const int head = rows.divide(slot_row);
+    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows, 8 * (vector - slot_row * row_vectors.value));
+    const float* outputs = p.layout.output(p.scratch, 0, 0) + 8 * vector;
+    const float* lses = p.layout.lse(p.scratch, 0, slot_row);
+    STAMP(blockIdx.x, 9)
+    wait_for_previous_kernel();
+    STAMP(blockIdx.x, 10)
     Merger merger;
-    for (int i = first_piece; i < job.pieces && vector < end; i += kInFlight * lanes) {
-      Array<Attended, kInFlight> parts;
-      Array<float, kInFlight> lse;
+    for (int i = first_piece; i < job.pieces; i += kInFlight * lanes) {
+      Array<Array<Array<float, 4>, 2>, kInFlight> values{};
+      auto lse = filled<Array<Array<float, 1>, kInFlight>>(-INFINITY);
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        const int piece = i + k * lanes, slot = piece ? job.next_slot + piece - 1 : job.first_slot;
-        parts[k].override(true, false);
-        if (piece < job.pieces) {
-          parts[k] = {load<8>(p.layout.output(p.scratch, slot, slot_row) + column),
-                      *p.layout.lse(p.scratch, slot, slot_row)};
-        }
-        lse[k] = parts[k].lse;
+        const int piece = i + k * lanes;
+        const uint64 slot = uint32(piece ? job.next_slot + piece - 1 : job.first_slot);
+        load_if(piece < job.pieces, lse[k], lses + slot * uint32(p.layout.slot_rows));
+        load_if(piece < job.pieces, values[k][0], outputs + slot * uint32(slot_floats));
+        load_if(piece < job.pieces, values[k][1], outputs + slot * uint32(slot_floats) + 4);
       }
-      merger.raise_to(fold(lse, Max{}));
+      merger.raise_to(fold(bit_cast<Array<float, kInFlight>>(lse), Max{}));
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) merger.add(parts[k]);
+      for (int k = 0; k < kInFlight; ++k) merger.add({bit_cast<Array<float, 8>>(values[k]), lse[k][0]});
     }
     STAMP(blockIdx.x, 11)
     merger.join_lanes(warp_vectors);
-    if (first_piece == 0 && vector < end) {
-      const int head = rows.divide(slot_row);
-      store_final(p, job.sequence, head, slot_row - head * p.rows, column, merger.result());
-    }
+    if (first_piece == 0 && start + lane_index() < end) target.store(merger.result());
     STAMP(blockIdx.x, 12)
   }
+  wait_for_previous_kernel();  // So that this kernel's end implies that one's.
 }
 
 }  // namespace tvm_kernels::cuda

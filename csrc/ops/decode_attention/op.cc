@@ -9,8 +9,9 @@
 namespace tvm_kernels {
 namespace {
 
-// These keep positions, row numbers and slots within 32 bits, and byte counts within 64.
+// These keep positions, tiles, row numbers and slots within 32 bits, and byte counts within 64.
 constexpr int64_t kMaxLength = 1 << 30, kMaxBatch = 1 << 22, kMaxRows = 1 << 20, kMaxHeadSize = 512;
+constexpr int64_t kMaxTokens = int64_t(1) << 34;
 constexpr const char* kPerSequence = "one per sequence of q";
 
 bool is_within_limits(int64_t batch, int64_t drafts, int64_t q_heads, int64_t head_size) {
@@ -63,6 +64,10 @@ void check_pages(const Tensor& page_table, const Tensor& k_cache, AttentionParam
                 " (without a page_table, page b is sequence b)");
   }
   p.capacity = p.kv.pages > 0 ? std::min(pages * p.kv.page_size.value, kMaxLength) : 0;
+  if (int64_t(p.batch) * p.capacity > kMaxTokens) {
+    value_error(page_table ? "page_table" : "k_cache", " has room for ", p.capacity, " tokens in each of ", p.batch,
+                " sequences, expected at most ", kMaxTokens, " in all");
+  }
 }
 
 void check_mask(const Tensor& mask, AttentionParams& p) {
@@ -139,6 +144,7 @@ void decode_attention(Call& call) {
   lse.dtype(DType::kFloat32).shape(q.leading_shape(), "the shape of q without D");
   p.out = head_rows(out, q.rank() - 1);
   p.out.dtype = dtype;
+  p.has_packed_out = out.element_size() == 2 && p.out.is_aligned(16);
   p.lse = head_rows(lse, q.rank() - 1);
   p.layout = ScratchLayout::of(p.batch, p.drafts, q.size(-2), p.kv.heads, p.kv.head_size,
                                p.capacity, p.batch_invariant);

@@ -33,10 +33,10 @@ class PageWindow {
 
   /// A page outside the cache becomes page 0, and is remembered.
   TK_DEVICE void move_on() {
-    const bool is_inside = loaded_high_ == 0 && loaded_ < uint32(p_.kv.pages);
+    const bool is_inside = loaded_high_[0] == 0 && loaded_[0] < uint32(p_.kv.pages);
     met_bad_page_ |= !is_inside;
     const int key = end_ + (lane_index() << run_log2_);
-    own_ = {is_inside ? int(loaded_) : 0, key - p_.kv.page_size.divide(key) * p_.kv.page_size.value};
+    own_ = {is_inside ? int(loaded_[0]) : 0, key - p_.kv.page_size.divide(key) * p_.kv.page_size.value};
     end_ += kWarpSize << run_log2_;
     start_loading();
   }
@@ -58,40 +58,19 @@ class PageWindow {
   TK_DEVICE void start_loading() {
     const int key = end_ + (lane_index() << run_log2_);
     const bool is_wanted = holds(max(key, first_)) && first_ < key + (1 << run_log2_);
-    loaded_ = p_.page_table ? 0 : sequence_, loaded_high_ = 0;
-    if (!p_.page_table || !is_wanted) return;
-    const auto* id = reinterpret_cast<const uint32*>(p_.pages_of(sequence_).address(p_.kv.page_size.divide(key)));
-    loaded_ = id[0];
-    if (p_.page_table.dtype == DType::kInt64) loaded_high_ = id[1];
+    const Row ids = p_.pages_of(sequence_);
+    const auto* id = reinterpret_cast<const uint32*>(ids.data + uint32(p_.kv.page_size.divide(key)) * ids.step);
+    loaded_[0] = ids ? 0 : sequence_, loaded_high_[0] = 0;
+    load_if(is_wanted && ids, loaded_, id);
+    load_if(is_wanted && ids.dtype == DType::kInt64, loaded_high_, id + 1);
   }
 
   const AttentionParams& p_;
   const int run_log2_, sequence_, first_, count_;
   int end_;  // Of the current window.
   KeyPlace own_;
-  uint32 loaded_, loaded_high_;  // This lane's page id in the next window.
+  Array<uint32, 1> loaded_, loaded_high_;  // This lane's page id in the next window.
   bool met_bad_page_ = false;
 };
-
-/// Brings the start of a share into L2 while the previous kernel ends. The lengths and page ids may
-/// still change, so each is checked, and all are read again after the wait.
-TK_DEVICE void prefetch_share(const AttentionParams& p, const SchedulePlan& plan, int share, int head, int tokens, int step) {
-  Piece piece;
-  if (!Schedule<PeekIndex>(p, plan, share).next(piece)) return;
-  const int first = max(piece.begin, piece.first);
-  const int stop = min(min(piece.end, piece.sequence.end), first + tokens);
-  if (lane_index() < p.rows) prefetch_l2(p.row_of(p.q, piece.sequence.index, head, lane_index()).data);
-#pragma unroll 2
-  for (int key = first + lane_index(); key < stop; key += kWarpSize) {
-    const int entry = p.kv.page_size.divide(key), token = key - entry * p.kv.page_size.value;
-    const int64_t page = p.page_table ? PeekIndex{}(p.pages_of(piece.sequence.index), entry) : piece.sequence.index;
-    if (uint64_t(page) >= uint64_t(p.kv.pages)) continue;
-#pragma unroll 1
-    for (int i = 0; i < p.kv.head_size * p.kv.element_size; i += step) {
-      prefetch_l2(p.kv.k.address(page, token, head) + i);
-      prefetch_l2(p.kv.v.address(page, token, head) + i);
-    }
-  }
-}
 
 }  // namespace tvm_kernels::cuda

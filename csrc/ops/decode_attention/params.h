@@ -15,6 +15,11 @@ constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 /// An array of [B, T, Hq] rows.
 struct HeadRows : Row {
   int64_t sequence_stride, draft_stride, head_stride;
+
+  /// Whether rows of 16-bit elements can move in words of `bytes`.
+  bool is_aligned(int bytes) const {
+    return step == 2 && ((uintptr_t(data) | sequence_stride | draft_stride | head_stride) & (bytes - 1)) == 0;
+  }
 };
 
 /// What one sequence attends to.
@@ -43,6 +48,7 @@ struct AttentionParams {
   int window;    ///< 0 for none.
   float scale, softcap, inverse_out_scale;
   bool batch_invariant;
+  bool has_packed_out;  ///< Of a 16-bit dtype, in aligned rows.
   ScratchLayout layout;
   char* scratch;
   unsigned long long* trace;  // TEMPORARY
@@ -52,8 +58,8 @@ struct AttentionParams {
     return (head - draft_of(row)) * group.value + row;
   }
   TK_INLINE Row row_of(const HeadRows& array, int sequence, int head, int row) const {
-    return {array.data + sequence * array.sequence_stride + draft_of(row) * array.draft_stride +
-                query_head(head, row) * array.head_stride,
+    return {array.data + uint32_t(sequence) * array.sequence_stride + uint32_t(draft_of(row)) * array.draft_stride +
+                uint32_t(query_head(head, row)) * array.head_stride,
             array.step, array.dtype};
   }
   TK_INLINE Row pages_of(int sequence) const {
@@ -67,18 +73,16 @@ struct AttentionParams {
   }
 
   /// With a draft mask and a window, `first` may be too early: see `first_seen`.
-  template <class Read = ReadIndex>
-  TK_INLINE Sequence sequence(int b, Read read = {}) const {
-    const int64_t length = read(seq_lens, b);
-    const int64_t count = q_lens ? read(q_lens, b) : drafts;
-    const int64_t padding = seq_starts ? read(seq_starts, b) : 0;
+  TK_INLINE Sequence sequence(int b) const {
+    const int length = read_small_index(seq_lens, b, 0), count = read_small_index(q_lens, b, drafts);
+    const int padding = read_small_index(seq_starts, b, 0);
     const bool is_valid = length >= 0 && length <= capacity && count >= 0 && count <= drafts &&
                           (length == 0 || length >= count);
     if (!is_valid || length == 0 || count == 0) return {b, 0, 0, 0, 0, is_valid};
-    const int start = std::clamp<int64_t>(padding, 0, length);
+    const int start = std::min(std::max(padding, 0), length);
     const int earliest = length - count - (draft_mask ? 1 : 0);
     const int first = window ? std::max(start, earliest - window + 1) : start;
-    return {b, start, first, int(length), int(count), true};
+    return {b, start, first, length, count, true};
   }
 
   TK_INLINE bool mask_allows(const Sequence& s, int draft, int other) const {

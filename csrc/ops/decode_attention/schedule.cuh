@@ -5,15 +5,18 @@
 // batch invariance a sequence is cut by its own length, and a piece goes where its first tile lies.
 #pragma once
 
-#include "cuda/prologue.cuh"
+#include <tvm_kernels/device/dependency.cuh>
+
 #include "ops/decode_attention/params.h"
 
 namespace tvm_kernels::cuda {
 
+using namespace device;
+
 #define STAMP(w, i) if (p.trace && lane_index() == 0) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p.trace[(w) * 16 + i] = t; }  // TEMPORARY
 
 struct SchedulePlan {
-  int shares;
+  Divisor shares;
   int least_share;  ///< In tiles.
   int tile_log2;    ///< Of the tokens in a tile.
   bool by_length;   ///< Whether sequences are cut by their own length.
@@ -46,18 +49,17 @@ struct MergeJob {
   int part, parts;
 };
 
-/// Reads an index that the previous kernel may still be writing. The value is good only as a hint,
-/// and stays out of L1, so that no later read can find it there.
-struct PeekIndex {
-  TK_DEVICE int64_t operator()(const Row& row, int64_t i) const {
-    const char* address = row.address(i);
-    if (row.dtype == DType::kInt32) return load<1, Cache::kL2Only>(reinterpret_cast<const int*>(address))[0];
-    return load<1, Cache::kL2Only>(reinterpret_cast<const int64_t*>(address))[0];
-  }
-};
+/// Starts bringing the lengths and the page table into L2, a sector per thread of the grid.
+TK_DEVICE void prefetch_indices(const AttentionParams& p) {
+  constexpr int kEntriesPerSector = 8;
+  const int index = thread_index() * gridDim.x + blockIdx.x;
+  if (index < ceil_div(p.batch, kEntriesPerSector)) prefetch_l2(p.seq_lens.address(index * kEntriesPerSector));
+  if (!p.page_table || p.capacity == 0) return;
+  const int sectors = p.kv.page_size.divide(p.capacity - 1) / kEntriesPerSector + 1, sequence = index / sectors;
+  if (sequence < p.batch) prefetch_l2(p.pages_of(sequence).address((index - sequence * sectors) * kEntriesPerSector));
+}
 
 /// The pieces of one share. A whole warp makes it.
-template <class Read = ReadIndex>
 class Schedule {
  public:
   TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share)
@@ -67,7 +69,7 @@ class Schedule {
 
   TK_DEVICE bool next(Piece& piece) {
     while (index_ < p_.batch && cursor_ < limit()) {
-      const Sequence s = p_.sequence(index_, Read{});
+      const Sequence s = p_.sequence(index_);
       const int tiles = plan_.tiles_of(s), origin = s.first >> plan_.tile_log2;
       int begin = cursor_ - base_, end;
       const bool found = plan_.by_length ? cut_by_length(tiles, begin, end, piece.slot)
@@ -76,7 +78,7 @@ class Schedule {
       if (end == tiles) ++index_, base_ += tiles;
       if (!found) continue;
       piece.sequence = s;
-      piece.first = kSame<Read, PeekIndex> ? s.first : p_.first_seen(s);
+      piece.first = p_.first_seen(s);
       piece.begin = (origin + begin) << plan_.tile_log2;
       piece.end = (origin + end) << plan_.tile_log2;
       return true;
@@ -88,32 +90,31 @@ class Schedule {
   TK_DEVICE MergeJob merge_job() const {
     const int begin = cursor_ - base_;
     if (index_ >= p_.batch || begin == 0) return {};
-    const int size = std::min<int64_t>(size_, INT32_MAX / 2);
-    const int part = ceil_div(begin, size) - 1, opener = share_ - part - 1;
-    const int parts = part + ceil_div(plan_.tiles_of(p_.sequence(index_)) - begin, size);
-    return {index_, parts + 1, plan_.shares + opener, opener + 1, part, parts};
+    const int part = ceil_div(begin, size_) - 1, opener = share_ - part - 1;
+    const int parts = part + ceil_div(plan_.tiles_of(p_.sequence(index_)) - begin, size_);
+    return {index_, parts + 1, plan_.shares.value + opener, opener + 1, part, parts};
   }
 
  private:
-  TK_DEVICE int64_t limit() const { return (share_ + 1) * size_; }
+  TK_DEVICE int limit() const { return (share_ + 1) * size_; }
 
   // A 32-way search: each lane adds up a run of sequences, and one run is searched again.
   TK_DEVICE void find_first_sequence() {
     const int lane = lane_index();
     for (int count = p_.batch;;) {
       const int run = ceil_div(count, kWarpSize), stop = min((lane + 1) * run, count);
-      int64_t own = 0;
+      int own = 0;
 #pragma unroll 4
-      for (int i = lane * run; i < stop; ++i) own += plan_.tiles_of(p_.sequence(index_ + i, Read{}));
-      int64_t through = own;
+      for (int i = lane * run; i < stop; ++i) own += plan_.tiles_of(p_.sequence(index_ + i));
+      int through = own;
 #pragma unroll
       for (int step = 1; step < kWarpSize; step *= 2) {
-        const int64_t before = __shfl_up_sync(kAllLanes, through, step);
+        const int before = __shfl_up_sync(kAllLanes, through, step);
         if (lane >= step) through += before;
       }
       if (size_ == 0) {
-        const uint64_t total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
-        size_ = std::max<int64_t>(ceil_div<uint64_t>(total, plan_.shares), plan_.least_share);
+        const int total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
+        size_ = max(plan_.shares.divide(total + plan_.shares.value - 1), plan_.least_share);
         cursor_ = share_ * size_;
       }
       const int owner = __ffs(__ballot_sync(kAllLanes, base_ + through > cursor_)) - 1;
@@ -130,8 +131,8 @@ class Schedule {
 
   // A share has at most one piece that continues a sequence, and one that leaves its own unfinished.
   TK_DEVICE bool cut_by_share(int tiles, int begin, int& end, int& slot) const {
-    end = std::min<int64_t>(limit() - base_, tiles);
-    slot = begin > 0 ? share_ : end < tiles ? plan_.shares + share_ : -1;
+    end = min(limit() - base_, tiles);
+    slot = begin > 0 ? share_ : end < tiles ? plan_.shares.value + share_ : -1;
     return true;
   }
 
@@ -147,9 +148,9 @@ class Schedule {
   const SchedulePlan& plan_;
   const int share_;
   int index_ = 0;       // The current sequence,
-  int64_t base_ = 0;    // and its first tile on the line.
-  int64_t cursor_ = 0;  // The next tile to hand out.
-  int64_t size_ = 0;    // Of a share.
+  int base_ = 0;    // and its first tile on the line.
+  int cursor_ = 0;  // The next tile to hand out.
+  int size_ = 0;    // Of a share.
 };
 
 /// The job of the `index`th share, or with cuts by length, of that sequence.

@@ -24,7 +24,7 @@ struct TensorCorePlan {
   Divisor units, units_per_head;
   Divisor neighbours;  ///< Consecutive workers in one block, which read the same pages together.
   int ring_bytes;
-  int prefetched_tokens, prefetch_step;
+  bool has_aligned_queries;  ///< For loads of two channels.
 };
 
 /// Floats that a warp needs to hand on its results, which it does through the ring's memory.
@@ -38,10 +38,10 @@ class WarpAttention {
  public:
   using Ring = KvRing<kHeadSize * sizeof(T)>;
 
-  TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row)
+  TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row, bool has_aligned_queries)
       : p_(p), piece_(piece), head_(head), first_row_(first_row), seen_by_all_(p.seen_by_all(piece.sequence)) {
     fill(reference_, -FLT_MAX);
-    load_queries();
+    load_queries(has_aligned_queries);
   }
 
   /// The first use of the queries, whose loads the constructor only starts.
@@ -68,20 +68,31 @@ class WarpAttention {
     multiply_values(scores, v);
   }
 
-  TK_DEVICE void store(float* staging, bool is_invalid) {
-    constexpr int kPitch = kHeadSize + 4;  // The lse follows a row's outputs.
-    const PerColumn sum = reduce_across_quads(exact_sum_, Sum{});
-    PerColumn inverse;
+  /// Straight from the fragments. The outputs of a row whose lse is not finite may be anything.
+  TK_DEVICE void store_partial(bool is_invalid) const {
+    each_row(is_invalid, [&](int j, int row, float lse, float inverse) {
+      const int slot_row = head_ * p_.rows + row;
+      if (lane_index() < 4) *p_.layout.lse(p_.scratch, piece_.slot, slot_row) = lse;
+      float* target = p_.layout.output(p_.scratch, piece_.slot, slot_row);
+      constexpr int kRun = kIsNarrow ? 2 : 1;  // Of neighbouring channels in a lane.
 #pragma unroll
-    for (int j = 0; j < 2 * kRowTiles; ++j) {
-      inverse[j] = fast_reciprocal(rounded_sum_.at(0, j));
-      if (lane_index() < 4) {
-        staging[Output::column(j) * kPitch + kHeadSize] = reference_[j] + log2f(sum[j]);
+      for (int i = 0; i < 2 * kChannelBlocks; i += kRun) {
+        Array<float, kRun> values;
+#pragma unroll
+        for (int k = 0; k < kRun; ++k) values[k] = output_.at(i + k, j) * inverse;
+        if (channel_of(i) < p_.kv.head_size) device::store(target + channel_of(i), values);
       }
-    }
-    output_.each([&](float value, int i, int j) {
-      const int channel = kIsNarrow ? 16 * (i / 2) + lane_index() / 4 * 2 + i % 2 : Output::row(i);
-      staging[Output::column(j) * kPitch + channel] = value * inverse[j];
+    });
+  }
+
+  /// Through shared memory, where each lane finds whole vectors.
+  TK_DEVICE void store_final(float* staging, bool is_invalid) const {
+    constexpr int kPitch = kHeadSize + 4;  // The lse follows a row's outputs.
+    each_row(is_invalid, [&](int j, int row, float lse, float inverse) {
+      float* target = staging + (row - first_row_) * kPitch;
+      if (lane_index() < 4) target[kHeadSize] = lse;
+#pragma unroll
+      for (int i = 0; i < 2 * kChannelBlocks; ++i) target[channel_of(i)] = output_.at(i, j) * inverse;
     });
     __syncwarp();
 
@@ -91,10 +102,8 @@ class WarpAttention {
       const int own_row = vector / (kHeadSize / 8), column = vector % (kHeadSize / 8) * 8;
       const float* source = staging + own_row * kPitch;
       Attended result{*reinterpret_cast<const Array<float, 8>*>(source + column), source[kHeadSize]};
-      result.override(result.lse == -INFINITY || !is_token(first_row_ + own_row), is_invalid);
-      if (column < p_.kv.head_size) {
-        store_piece(p_, piece_, head_, first_row_ + own_row, column, result);
-      }
+      result.override(result.lse == -INFINITY, is_invalid);
+      if (column < p_.kv.head_size) FinalVector(p_, piece_.sequence.index, head_, first_row_ + own_row, column).store(result);
     }
   }
 
@@ -109,7 +118,7 @@ class WarpAttention {
 
   TK_DEVICE bool is_token(int row) const { return row < piece_.sequence.drafts * p_.group.value; }
 
-  TK_DEVICE void load_queries() {
+  TK_DEVICE void load_queries(bool is_aligned) {
     fill(factor_, p_.logit_factor(head_));
 #pragma unroll
     for (int n = 0; n < kRowTiles; ++n) {
@@ -118,20 +127,40 @@ class WarpAttention {
       // A lane gets four neighbouring channels of an 8-bit key, so its queries must match.
       const int first = lane_index() % 4 * (kIsNarrow ? 4 : 2);
       const int count = is_token(row) ? p_.kv.head_size - first : 0;
-      const auto gather = [&](auto pair_at) {
+      const auto each_pair = [&](auto f) {
 #pragma unroll
         for (int i = 0; i < 2 * kChannelBlocks; ++i) {
           const int channel = kIsNarrow ? i / 2 * 16 + i % 2 * 2 : i * 8;
-          queries_[n][i / 2][i % 2] = channel < count ? pair_at(channel) : 0;
+          f(queries_[n][i / 2][i % 2], channel, channel < count);
         }
       };
+      clear(queries_[n]);
       const char* source = q.address(first);
-      if (q.step == 2 && uintptr_t(source) % 4 == 0) {
-        gather([&](int channel) { return *reinterpret_cast<const uint32*>(source + 2 * channel); });
-      } else {
+      if (__builtin_expect(!is_aligned, 0)) {
         const auto at = [&](int i) { return *reinterpret_cast<const uint16*>(source + i * q.step); };
-        gather([&](int channel) { return at(channel) | uint32(at(channel + 1)) << 16; });
+        each_pair([&](uint32& pair, int channel, bool inside) {
+          if (inside) pair = at(channel) | uint32(at(channel + 1)) << 16;
+        });
       }
+      each_pair([&](uint32& pair, int channel, bool inside) {
+        Array<uint32, 1> word{{pair}};
+        load_if(inside && is_aligned, word, reinterpret_cast<const uint32*>(source + 2 * channel));
+        pair = word[0];
+      });
+    }
+  }
+
+  TK_DEVICE static int channel_of(int i) { return kIsNarrow ? 16 * (i / 2) + lane_index() / 4 * 2 + i % 2 : Output::row(i); }
+
+  // `f(j, row, lse, inverse_sum)` for this lane's columns, which are query rows.
+  template <class F>
+  TK_DEVICE void each_row(bool is_invalid, F f) const {
+    const PerColumn sum = reduce_across_quads(exact_sum_, Sum{});
+#pragma unroll
+    for (int j = 0; j < 2 * kRowTiles; ++j) {
+      const int row = first_row_ + Output::column(j);
+      const float lse = is_invalid ? NAN : is_token(row) ? reference_[j] + log2f(sum[j]) : -INFINITY;
+      if (row < p_.rows) f(j, row, lse, fast_reciprocal(rounded_sum_.at(0, j)));
     }
   }
 
@@ -276,9 +305,9 @@ __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 
   const int share = plan.units.divide(worker), unit = worker - share * plan.units.value;
   const int head = plan.units_per_head.divide(unit);
   const int warp = (unit - head * plan.units_per_head.value) * blockDim.y + threadIdx.y;
-  if (share >= plan.schedule.shares) return;
+  prefetch_indices(p);
+  if (share >= plan.schedule.shares.value) return;
   STAMP(worker, 0)
-  if (warp == 0 && plan.prefetched_tokens > 0) prefetch_share(p, plan.schedule, share, head, plan.prefetched_tokens, plan.prefetch_step);
   STAMP(worker, 1)
   wait_for_previous_kernel();
   release_next_kernel();
@@ -288,7 +317,7 @@ __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 
   for (Piece piece; schedule.next(piece);) {
     STAMP(worker, 3)
     Ring ring(p, plan.ring, piece, head, shared_address(memory));
-    Attention attention(p, piece, head, warp * 8 * kRowTiles);
+    Attention attention(p, piece, head, warp * 8 * kRowTiles, plan.has_aligned_queries);
     ring.start();
     STAMP(worker, 4)
     attention.prepare_queries();
@@ -300,9 +329,13 @@ __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 
       attention.attend(key, k, v);
     }
     STAMP(worker, 6)
-    Ring::sync();
-    float* staging = reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles);
-    attention.store(staging, ring.met_bad_page() || !piece.sequence.is_valid);
+    const bool is_invalid = ring.met_bad_page() || !piece.sequence.is_valid;
+    if (piece.slot >= 0) {
+      attention.store_partial(is_invalid);
+    } else {
+      Ring::sync();
+      attention.store_final(reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles), is_invalid);
+    }
     Ring::sync();
     STAMP(worker, 7)
   }

@@ -1,7 +1,8 @@
+#include <tvm_kernels/device/dependency.cuh>
 #include <tvm_kernels/device/math.cuh>
 
 #include "cuda/elementwise.cuh"
-#include "cuda/prologue.cuh"
+
 #include "ops/gated_activation/params.h"
 
 namespace tvm_kernels::cuda {

@@ -31,12 +31,14 @@ std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device
   const int64_t waves = 2 * p.rows.count * row_vectors / device.resident_threads();
   int vectors = waves == 0 ? 1 : waves < 8 || p.addend ? 2 : 4;
   while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
-  // A load should cover a whole cache line, and a group must lie in one vector of each thread.
-  const int least_threads = std::max(TUNE("lanes", 8), p.group_size / elements);
   vectors = TUNE("vectors", vectors);
-  while (vectors > 1 && row_vectors < vectors * least_threads) vectors /= 2;
+  if (vectors == 4 && row_vectors <= 3 * kWarpSize) vectors = 2;
+  // A load should cover a whole cache line, and a group must lie in one vector of each thread.
+  if (row_vectors < 2 * std::max(8, p.group_size / elements)) vectors = 1;
+  // Several small blocks on a multiprocessor hide each other's reductions, but a cluster has a cost.
   int cluster_log2 = 0;
-  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * TUNE("threads", 512) << cluster_log2)) ++cluster_log2;
+  const int most_threads = row_vectors <= vectors * TUNE("single", 512) ? kMaxBlockThreads : TUNE("threads", 256);
+  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * most_threads << cluster_log2)) ++cluster_log2;
   RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, TUNE("block", 128), device);
   plan.rows_ahead = rows_ahead(p.rows.width * (p.x.step + p.addend.step), device);
   return plan;

@@ -83,6 +83,14 @@ class ResidentNorm {
     const Row result = kQuant ? p_.unquantized[at_] : y_, sum_out = p_.sum_out[at_], shifts = p_.shift[at_];
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
+      if constexpr (kModulated && !kSame<Access, Mixed>) {
+        if (p_.stepwise && has_packed_modulation(p_)) {
+          const Raw n = access.narrow(deviation(k) * inv_rms_, p_.result_dtype);
+          access.put(y_, column, modulate_packed<Access>(n, factor_[k].fetched(), kShiftIsEarly ? shift_[k].fetched() : access.fetch(shifts, column)));
+          if (kAdd) access.put(sum_out, column, h_[k]);
+          return;
+        }
+      }
       const auto factor = [&] { return factor_[k].get(access, factor_row_, column); };
       const auto shift = [&] { return (kShiftIsEarly ? shift_[k] : Operand(access, shifts, column)).get(access, shifts, column); };
       Floats v = normalize(p_, access, deviation(k), inv_rms_,
@@ -122,8 +130,8 @@ class ResidentNorm {
 
   TK_DEVICE void prefetch_row(int ahead) const {
     team_.each([&](int, int column) {
-      prefetch_l2(x_.data + ahead * p_.x.stride[0] + column * int(x_.step));
-      if (kAdd) prefetch_l2(addend_.data + ahead * p_.addend.stride[0] + column * int(addend_.step));
+      prefetch_l2(access.address(x_, column) + ahead * p_.x.stride[0]);
+      if (kAdd) prefetch_l2(access.address(addend_, column) + ahead * p_.addend.stride[0]);
     });
   }
 

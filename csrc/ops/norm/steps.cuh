@@ -48,6 +48,19 @@ TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, int64_t 
   return p.shift ? v + shift() : v;
 }
 
+TK_DEVICE bool has_packed_modulation(const NormParams& p) {
+  const auto is_packed = [](const Row& row) { return row.step == 2; };
+  return !p.weight && !p.bias && is_packed(p.multiplier) && is_packed(p.shift);
+}
+
+/// A stepwise `modulate` in 16-bit arithmetic, whose results are the same.
+template <class Access>
+TK_DEVICE Raw modulate_packed(const Raw& n, const Raw& multiplier, const Raw& shift) {
+  const Raw ones = Access::narrow(filled<typename Access::Floats>(1), Access::kDType);
+  const auto add = [](const Raw& a, const Raw& b) { return Access::add(a, Access::kDType, b, Access::kDType); };
+  return add(Access::multiply(n, add(multiplier, ones)), shift);
+}
+
 /// What is quantised, before its scale.
 template <class Access, class Floats = typename Access::Floats>
 TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t column) {

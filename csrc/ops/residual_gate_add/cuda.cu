@@ -1,5 +1,7 @@
+#include <tvm_kernels/device/dependency.cuh>
+
 #include "cuda/elementwise.cuh"
-#include "cuda/prologue.cuh"
+
 #include "ops/residual_gate_add/params.h"
 
 namespace tvm_kernels::cuda {

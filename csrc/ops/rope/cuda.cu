@@ -42,7 +42,8 @@ bool fits_resident(const Params& p, int elements) {
     // The sum's tree needs chunks that are nodes of it.
     const unsigned chunk = 2 * half_vectors(p, stream, elements) * elements;
     const bool has_tree = std::has_single_bit(chunk) && chunk <= kSegment && (stream.norm_heads == 1 || p.tokens.width % chunk == 0);
-    return (!stream.norm_weight || has_tree) && p.tokens.count * stream.heads < (1 << 30) &&
+    const bool fits_warp = stream.norm_heads > 1 || head_threads(p, stream, elements) <= kWarpSize;
+    return (!stream.norm_weight || (has_tree && fits_warp)) && p.tokens.count * stream.heads < (1 << 30) &&
            int64_t(team_heads(p, stream)) * head_threads(p, stream, elements) * 2 * elements <= kMaxNormWidth;
   };
   const int cache_bytes = Row::vector_mask(p.kv.element_size, elements) + 1;
@@ -55,34 +56,40 @@ bool fits_resident(const Params& p, int elements) {
 template <class Access>
 void launch_resident(const Params& p, const Launcher& launcher) {
   const Device& device = launcher.device();
-  int threads = 1, heads = 0;
-  for (const HeadStream& stream : streams_of(p)) {
-    threads = std::max(threads, team_heads(p, stream) * head_threads(p, stream, Access::kSize));
-    heads += stream.heads;
-  }
-  const RowPlan team = plan_team(threads, 1, 0, TUNE("block", 128), device);
+  const auto threads_of = [&](const HeadStream& stream) { return head_threads(p, stream, Access::kSize); };
+  int heads = 0;
+  for (const HeadStream& stream : streams_of(p)) heads += stream.heads;
   // Turns spread a thread's set-up over more heads, where that leaves the device full.
-  const bool takes_turns = team.threads <= kWarpSize && p.cos.head_stride == 0 && p.sin.head_stride == 0 &&
-                           p.tokens.count * heads * team.threads >= device.resident_threads();
+  const bool is_large = p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
+  const auto turns_of = [&](const HeadStream& stream) {
+    int turns = is_large ? std::gcd(stream.heads, TUNE("turns", 4)) : 1;
+    // Each turn of a norm across heads is at least two whole warps of the sum's tree.
+    while (team_heads(p, stream) > 1 && turns > 1 && (stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1)) turns /= 2;
+    return turns;
+  };
+  const auto beside_of = [&](const HeadStream& stream) { return std::max(team_heads(p, stream) / turns_of(stream), 1); };
+  int threads = 1;
+  for (const HeadStream& stream : streams_of(p)) threads = std::max(threads, beside_of(stream) * threads_of(stream));
+  const RowPlan team = plan_team(threads, 1, 0, TUNE("block", 128), device);
   ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks,
                     .tokens_ahead = rows_ahead(heads * p.tokens.width * p.streams[0].x.step, device)};
   LaunchShape shape{0, team.threads, team.rows_per_block};
   for (int i = 0; i < p.stream_count; ++i) {
     const HeadStream& stream = p.streams[i];
-    const int beside = team_heads(p, stream);
-    const int turns = takes_turns && beside == 1 ? std::gcd(stream.heads, TUNE("turns", 4)) : 1;
+    const int beside = beside_of(stream), turns = turns_of(stream);
     const int teams_per_token = stream.heads / (beside * turns);
     plan.streams[i] = {.first_block = int(shape.blocks),
                        .teams = int(p.tokens.count * teams_per_token),
                        .team_heads = beside,
                        .turns = turns,
                        .teams_per_token = Divisor::of(teams_per_token),
-                       .head_threads = Divisor::of(head_threads(p, stream, Access::kSize)),
+                       .head_threads = Divisor::of(threads_of(stream)),
                        .half_vectors = Divisor::of(half_vectors(p, stream, Access::kSize)),
-                       .inverse_width = float(1.0 / (beside * p.tokens.width))};
+                       .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width))};
     shape.blocks += ceil_div(plan.streams[i].teams, shape.threads_y);
   }
-  launcher.launch(resident_kernel<Access>, shape, [] { return concat("resident<", Access::kName, ">"); }, p, plan);
+  const bool is_normed = std::ranges::any_of(streams_of(p), [](const HeadStream& s) { return bool(s.norm_weight); });
+  launcher.launch(is_normed ? resident_kernel<Access, true> : resident_kernel<Access, false>, shape, [&] { return concat("resident<", Access::kName, is_normed ? ", normed>" : ">"); }, p, plan);
 }
 
 void launch_walking(const Params& p, const Launcher& launcher) {

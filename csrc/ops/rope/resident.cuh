@@ -1,7 +1,7 @@
 // The kernel for aligned heads. A head is a row of chunks, and a thread holds the same vector of
 // both halves of one chunk. A half is as long as the distance between partners, or for interleaved
-// pairs one vector. A team takes all heads of a token at once for a norm across them, and otherwise
-// a few in turn, which share their angles, weights and slot.
+// pairs one vector. A team takes its heads in a few turns, which share the set-up and the slot, and
+// mostly the angles and weights too. For a norm across heads it has all of a token's.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
@@ -15,7 +15,7 @@ struct ResidentStream {
   int first_block;
   int teams;
   int team_heads;  ///< Side by side.
-  int turns;       ///< Heads in turn.
+  int turns;       
   Divisor teams_per_token, head_threads, half_vectors;
   float inverse_width;
 };
@@ -29,7 +29,8 @@ struct ResidentPlan {
 /// Wider rows would leave the summation order of row_team.cuh.
 constexpr int kMaxNormWidth = kWarpSize * kSegment;
 
-template <class Access>
+/// kNormed is false if no stream has a norm.
+template <class Access, bool kNormed>
 class HeadPart {
  public:
   TK_DEVICE HeadPart(const RopeParams& p, const HeadStream& stream, const ResidentStream& plan)
@@ -49,16 +50,16 @@ class HeadPart {
   /// The heads of this team, in the token that lies `tokens` ahead.
   TK_DEVICE void prefetch(int tokens) const {
     if (tokens > 0 && at_.at[0] + tokens >= p_.tokens.extent[0]) return;
-    const char* head = x_.data + tokens * stream_.x.stride[0];
+    char* head = x_.data + tokens * stream_.x.stride[0];
 #pragma unroll 1
-    for (int turn = 0; turn < plan_.turns; ++turn, head += stream_.x.head_stride) {
-      each([&](int, int column) { prefetch_l2(head + column * int(x_.step)); });
+    for (int turn = 0; turn < plan_.turns; ++turn, head += turn_stride()) {
+      each([&](int, int column) { prefetch_l2(access.address({head, x_.step}, column)); });
     }
   }
 
   TK_DEVICE void prefetch_operands() const {
     if (!is_live_) return;
-    if (stream_.norm_weight && at_.at[0] == 0) each([&](int, int column) { prefetch_l2(weights().address(column)); });
+    if (is_normed() && at_.at[0] == 0) each([&](int, int column) { prefetch_l2(weights().address(column)); });
     if (head_ > 0) return;
     if (p_.positions) prefetch_l2(p_.positions[at_].data);
     if (p_.slots) prefetch_l2(p_.slots[at_].data);
@@ -69,24 +70,25 @@ class HeadPart {
   }
 
   TK_DEVICE void run(int tokens_ahead) {
-    Array<Raw, 2> raw = fetch();
-    const bool appends = stream_.target != HeadStream::kArray;
+    Array<Raw, 2> raw = fetch(0);
+    const bool appends = stream_.target != HeadStream::kArray, is_across = kNormed && stream_.norm_heads > 1;
     const int64_t position = is_live_ && p_.positions ? read_index(p_.positions[at_], 0) : 0;
     const int64_t slot = is_live_ && appends ? read_index(p_.slots[at_], 0) : 0;
-    const Array<Operand<Access>, 2> weight{{{access, weights(), columns_[0], holds(0)}, {access, weights(), columns_[1], holds(1)}}};
-    if (tokens_ahead > 0) prefetch(tokens_ahead);
     const bool is_lost = p_.positions && stream_.pairs > 0 && !p_.has_position(position);
-    const Angles<Access> angles(access, p_.angles(at_, head_, position), pair_, is_live_ && rotates() && !is_lost);
-    Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
     const bool is_stored = !appends || p_.has_slot(slot);
+    Array<Operand<Access>, 2> weight = start_weights();
+    if (tokens_ahead > 0) prefetch(tokens_ahead);
+    const auto load_angles = [&] { return Angles<Access>(access, p_.angles(at_, head_, position), pair_, is_live_ && rotates() && !is_lost); };
+    Angles<Access> angles = load_angles();
+    float inv_rms = is_across ? inverse_rms(sum_across_heads(raw), plan_.inverse_width, p_.eps) : 0;
+    Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
 
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
-      Array<Floats, 2> v = map(raw, [&](const Raw& bits) { return access.widen(bits, x_.dtype); });
-      x_.data += stream_.x.head_stride;
-      if (turn < plan_.turns) raw = fetch();
-      if (stream_.norm_weight) {
-        const float inv_rms = inverse_rms(team_sum({{sum_of_squares(v[0]), sum_of_squares(v[1])}}), plan_.inverse_width, p_.eps);
+      Array<Floats, 2> v = widen(raw);
+      if (turn < plan_.turns) raw = fetch(turn);
+      if (is_normed()) {
+        if (!is_across) inv_rms = inverse_rms(sum_in_warp(v), plan_.inverse_width, p_.eps);
         each([&](int k, int column) {
           v[k] = normalize(p_, access, v[k], inv_rms, weight[k].get(access, weights(), column), x_.dtype);
         });
@@ -95,8 +97,10 @@ class HeadPart {
       if (is_lost) fill(v, NAN);
       if (is_stored) each([&](int k, int column) { store(p_, stream_, access, target, head_, column, v[k]); });
       if (turn == plan_.turns) return;
-      target.data += appends ? p_.cache_of(stream_).head_stride : p_.out.head_stride;
-      ++head_;
+      target.data += plan_.team_heads * (appends ? p_.cache_of(stream_).head_stride : p_.out.head_stride);
+      head_ += plan_.team_heads;
+      if (is_across) weight = start_weights();
+      if (p_.cos.head_stride | p_.sin.head_stride) angles = load_angles();
     }
   }
 
@@ -107,8 +111,19 @@ class HeadPart {
   TK_DEVICE bool rotates() const { return pair_ < stream_.pairs; }
   TK_DEVICE bool holds(int k) const { return is_live_ && columns_[k] < int(p_.tokens.width); }
   TK_DEVICE Row weights() const { return norm_weights(p_, stream_, head_); }
-  TK_DEVICE Array<Raw, 2> fetch() const {
-    return {{access.fetch(x_, columns_[0], holds(0)), access.fetch(x_, columns_[1], holds(1))}};
+  TK_DEVICE bool is_normed() const { return kNormed && stream_.norm_weight; }
+  TK_DEVICE int64_t turn_stride() const { return plan_.team_heads * stream_.x.head_stride; }
+
+  TK_DEVICE Array<Raw, 2> fetch(int turn) const {
+    const Row x{x_.data + turn * turn_stride(), x_.step, x_.dtype};
+    return {{access.fetch(x, columns_[0], holds(0)), access.fetch(x, columns_[1], holds(1))}};
+  }
+  TK_DEVICE Array<Floats, 2> widen(const Array<Raw, 2>& raw) const {
+    return map(raw, [&](const Raw& bits) { return access.widen(bits, x_.dtype); });
+  }
+  TK_DEVICE Array<Operand<Access>, 2> start_weights() const {
+    if constexpr (!kNormed) return {};
+    return {{{access, weights(), columns_[0], holds(0)}, {access, weights(), columns_[1], holds(1)}}};
   }
 
   template <class F>
@@ -120,16 +135,28 @@ class HeadPart {
   }
 
   // A tree over the vectors in the order of their columns: each half, its chunk, and then chunks.
-  TK_DEVICE float team_sum(const Array<float, 2>& halves) const {
+  TK_DEVICE float sum_in_warp(const Array<Floats, 2>& v) const {
     const int half = plan_.half_vectors.value;
-    float sum = fold(warp_sum(halves, half), Sum{});
+    float sum = fold(warp_sum(Array<float, 2>{{sum_of_squares(v[0]), sum_of_squares(v[1])}}, half), Sum{});
 #pragma unroll 1
     for (int step = half; step < min(blockDim.x, kWarpSize); step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    if (blockDim.x <= kWarpSize) return sum;
-    __shared__ float warps[kWarpSize];
-    if (lane_index() == 0) warps[threadIdx.x / kWarpSize] = sum;
+    return sum;
+  }
+
+  // The later turns' heads are read again when their turn comes, from L1.
+  TK_DEVICE float sum_across_heads(Array<Raw, 2> raw) const {
+    if (plan_.turns == 1 && blockDim.x <= kWarpSize) return sum_in_warp(widen(raw));
+    __shared__ float sums[kWarpSize];
+    const int warps = blockDim.x / kWarpSize;
+#pragma unroll 1
+    for (int turn = 0; turn < plan_.turns; ++turn) {
+      const Array<Floats, 2> v = widen(raw);
+      if (turn + 1 < plan_.turns) raw = fetch(turn + 1);
+      const float sum = sum_in_warp(v);
+      if (lane_index() == 0) sums[turn * warps + threadIdx.x / kWarpSize] = sum;
+    }
     __syncthreads();
-    return warp_sum(lane_index() < blockDim.x / kWarpSize ? warps[lane_index()] : 0.0f);
+    return warp_sum(lane_index() < plan_.turns * warps ? sums[lane_index()] : 0.0f);
   }
 
   const RopeParams& p_;
@@ -143,12 +170,11 @@ class HeadPart {
   bool is_live_;
 };
 
-/// A team that is a whole block takes one turn.
-template <class Access>
+template <class Access, bool kNormed>
 __global__ void __launch_bounds__(kMaxNormWidth / (2 * Access::kSize))
     resident_kernel(const __grid_constant__ RopeParams p, const __grid_constant__ ResidentPlan plan) {
   const int index = stream_of_block(p, plan.streams);
-  HeadPart<Access> part(p, p.streams[index], plan.streams[index]);
+  HeadPart<Access, kNormed> part(p, p.streams[index], plan.streams[index]);
   if (blockIdx.x < plan.prefetching_blocks) part.prefetch(0), part.prefetch_operands();
   wait_for_previous_kernel();
   release_next_kernel();

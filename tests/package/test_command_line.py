@@ -1,0 +1,119 @@
+import json
+
+import pytest
+from programs import python, run
+
+import tvm_kernels as tk
+from tvm_kernels import _cli, _hardware
+from tvm_kernels._operator import OPERATORS
+
+
+def command(*arguments, **options):
+    return python("-m", "tvm_kernels", *arguments, **options)
+
+
+def test_info():
+    output = command("info")
+    assert tk.__version__ in output and str(tk.library_path()) in output and " threads" in output
+
+
+def test_demo(torch_host):
+    output = command("demo", "--device", torch_host.device)
+    assert all(f"right  {name}: {torch_host.device} " in output for name in OPERATORS)
+
+
+def test_check_passes_on_every_back_end(torch_host):
+    on_gpu = torch_host.device == "cuda"
+    output = command("check", **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}))
+    assert output.endswith("passed\n") and "cpu baseline: 165 of 165" in output
+    assert ("cuda:0: 165 of 165" in output) == on_gpu
+
+
+def test_a_wrong_result_fails_the_demo(monkeypatch, capsys):
+    monkeypatch.setattr(OPERATORS["rope"], "function", lambda *arguments: None)
+    assert _cli.main(["demo", "--device", "cpu"]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 1
+
+
+def test_bench(torch_host, module, nvrtc, tmp_path):
+    module("matplotlib")
+    files = ("--json", tmp_path / "figures.json", "--plot", tmp_path / "chart.png")
+    output = command(
+        "bench",
+        "gate",
+        r"1x126x2048|float32, 1x4096",
+        "--device",
+        torch_host.device,
+        "--peers",
+        "eager",
+        *files,
+    )
+    (result,) = json.loads((tmp_path / "figures.json").read_text())["results"]
+    assert (
+        result["times"]["tvm_kernels"] > 0
+        and result["times"]["eager"] > 0
+        and not result["failures"]
+    )
+    assert "(eager)" in output and (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_shows_absent_and_wrong_contenders(module):
+    torch = module("torch")
+    from tvm_kernels._bench import case, measure, report
+
+    def absent(_):
+        raise ImportError(name="other")
+
+    contenders = {
+        case.OURS: case.direct(lambda a: a.x * 1.01),
+        "absent": absent,
+        "wrong": case.direct(lambda a: -a.x),
+    }
+    fields = (
+        lambda: case.Inputs(x=torch.ones(3)),
+        lambda a: a.x,
+        contenders,
+        1,
+        (case.Target("peers", 1),),
+    )
+    result = measure.measure_case(case.Case("group", "name", "cpu", *fields), "")
+    assert not result.times and result.holds is False
+    assert "| name      | failed      | absent | failed | **missed** |" in "\n".join(
+        report.table([result])
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["bench", "("], 2, "no regular expression"),
+        (["bench", "--json", "/no/such/folder/x"], 2, "not a file in an existing folder"),
+        (["bench", "--device", "cpu", "nothing"], 1, "no case matches"),
+    ],
+)
+def test_bad_arguments(module, arguments, status, message):
+    module("torch")
+    assert message in command(*arguments, status=status)
+
+
+def test_an_old_or_absent_driver_is_named(tmp_path):
+    (tmp_path / "driver.c").write_text(
+        "int cuDriverGetVersion(int* version) { *version = 11040; return 0; }"
+    )
+    run("cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", tmp_path / "driver.c")
+    script = "import sys; sys.modules['torch'] = None; from tvm_kernels import _hardware; print(_hardware.gpus()[1])"
+    assert "driver is too old: it supports CUDA 11.4" in python(
+        "-c", script, LD_LIBRARY_PATH=str(tmp_path)
+    )
+    expected = "the NVIDIA driver offers no GPU" if _hardware.gpus()[0] else "NVIDIA driver"
+    assert expected in command("demo", "--device", "cuda", status=1, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_missing_architecture_is_named(gpu):
+    output = command(
+        "demo", "--device", "cuda", status=1, CUDA_FORCE_PTX_JIT="1", CUDA_DISABLE_PTX_JIT="1"
+    )
+    assert (
+        "this build has no code that cuda:0" in output
+        and "TVM_KERNELS_CUDA_ARCHITECTURES=" in output
+    )

@@ -1,0 +1,36 @@
+"""The manual's Python examples run, page by page, and its links lead somewhere."""
+
+import re
+
+import pytest
+from programs import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
+def test_examples_run(page, module, nvrtc):
+    for name in ("torch", "jax_tvm_ffi", "transformers"):
+        module(name)
+    scope = {}
+    for example in examples(page):
+        exec(compile(example, page.name, "exec"), scope)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_tutorial_shows_the_example_as_it_is():
+    (source,) = re.findall(
+        r"```cpp\n(.*?)```", (ROOT / "docs/writing-kernels.md").read_text(), re.DOTALL
+    )
+    assert source in (ROOT / "examples/softmax_kernel.py").read_text()

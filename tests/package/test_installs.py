@@ -1,0 +1,56 @@
+"""Each way to install, into a new environment outside the checkout. These builds leave CUDA out, for
+speed; the one under test has it."""
+
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from programs import ROOT, run
+
+pytestmark = pytest.mark.install
+CPU_ONLY = {"TVM_KERNELS_CUDA": "OFF"}
+
+
+def install_and_demonstrate(requirement, folder):
+    run(sys.executable, "-m", "venv", folder / "venv")
+    run(folder / "venv/bin/pip", "install", requirement, **CPU_ONLY)
+    output = run(folder / "venv/bin/tvm-kernels", "demo", cwd=folder)
+    assert output.count("  right  ") == 14
+    assert "this build of tvm_kernels has no CUDA back end. Reinstall" in output
+
+
+def test_wheel_from_the_sdist(tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, **CPU_ONLY)
+    (wheel,) = tmp_path.glob("tvm_kernels-*-py3-none-*.whl")
+    assert "tvm_kernels/py.typed" in zipfile.ZipFile(wheel).namelist()
+    install_and_demonstrate(wheel, tmp_path)
+    script = "import tvm_kernels; print(tvm_kernels.cmake_dir())"
+    run_c_example(
+        tmp_path,
+        f"-Dtvm_kernels_DIR={run(tmp_path / 'venv/bin/python', '-c', script, cwd=tmp_path).strip()}",
+    )
+
+
+def test_git_url(tmp_path):
+    if subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True).returncode:
+        pytest.skip("this is not a git checkout")
+    install_and_demonstrate(f"git+file://{ROOT}", tmp_path)
+
+
+def test_plain_cmake_install(tmp_path):
+    options = (
+        "-DTVM_KERNELS_CUDA=OFF",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        "-DCMAKE_BUILD_TYPE=Debug",
+    )
+    run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-G", "Ninja", *options)
+    run("cmake", "--build", tmp_path / "build")
+    run("cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "prefix")
+    run_c_example(tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
+
+
+def run_c_example(folder, option):
+    run("cmake", "-S", ROOT / "examples/c", "-B", folder / "example", "-G", "Ninja", option)
+    run("cmake", "--build", folder / "example")
+    assert run(folder / "example/rms_norm").startswith("0.8485 11.3137")
