@@ -60,6 +60,7 @@ class Operator:
             _bare(name) for name in (*inputs, *outputs, *attributes) if name.endswith("?")
         )
         self.updated = tuple(i for i, name in enumerate(inputs) if name.endswith("!"))
+        self.declared_rules = (*outputs.values(), scratch)
         self.rules = tuple(self._on_arguments(rule) for rule in outputs.values())
         self.scratch = self._on_arguments(scratch) if scratch else None
         self._row_axes = self._on_arguments(row_axes) if callable(row_axes) else row_axes

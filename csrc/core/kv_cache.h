@@ -32,8 +32,8 @@ TK_INLINE int64_t read_index(const Row& row, int64_t i) {
                                     : read_element<int64_t>(address);
 }
 
-/// The same, saturated to 32 bits, or `fallback` if the array is absent. On the GPU it has no branch,
-/// so that several are in flight together.
+/// The same, saturated to 32 bits, or `fallback` if the array is absent. On the GPU it has no
+/// branch, so that several are in flight together.
 TK_INLINE int read_small_index(const Row& row, int i, int fallback) {
 #ifdef __CUDA_ARCH__
   const int* words = reinterpret_cast<const int*>(row.data + uint32_t(i) * row.step);

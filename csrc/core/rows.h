@@ -34,7 +34,8 @@ struct RowSpace {
 
   TK_INLINE CompactIndex locate_compact(int row) const {
     const int outer = compact_extent[0].divide(row), outermost = compact_extent[1].divide(outer);
-    return {{uint32_t(row - outer * compact_extent[0].value), uint32_t(outer - outermost * compact_extent[1].value), uint32_t(outermost)}};
+    return {{uint32_t(row - outer * compact_extent[0].value),
+             uint32_t(outer - outermost * compact_extent[1].value), uint32_t(outermost)}};
   }
 
   TK_INLINE RowIndex locate(int64_t row) const {
@@ -87,7 +88,8 @@ struct Rows : Row {
   }
 
   TK_INLINE Row operator[](const CompactIndex& index) const {
-    return {data + index.at[0] * stride[0] + index.at[1] * stride[1] + index.at[2] * stride[2], step, dtype};
+    return {data + index.at[0] * stride[0] + index.at[1] * stride[1] + index.at[2] * stride[2],
+            step, dtype};
   }
 
   bool holds_vectors(int size, int elements) const {

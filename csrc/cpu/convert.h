@@ -39,7 +39,8 @@ TK_INLINE Shorts to_shorts(Bits v) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_cvtepi32_epi16(__m512i(v)));
 #elif defined(__AVX2__)
-  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)), _mm256_extracti128_si256(__m256i(v), 1)));
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(v)),
+                                 _mm256_extracti128_si256(__m256i(v), 1)));
 #else
   return __builtin_convertvector(v, Shorts);
 #endif
@@ -114,13 +115,19 @@ struct Float16 {
   using Stored = Shorts;
 #if defined(__AVX512F__)
   TK_INLINE static Floats widen(Stored v) { return _mm512_cvtph_ps(__m256i(v)); }
-  TK_INLINE static Stored narrow(Floats v) { return Stored(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+  TK_INLINE static Stored narrow(Floats v) {
+    return Stored(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
 #elif defined(__F16C__)
   TK_INLINE static Floats widen(Stored v) { return _mm256_cvtph_ps(__m128i(v)); }
-  TK_INLINE static Stored narrow(Floats v) { return Stored(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+  TK_INLINE static Stored narrow(Floats v) {
+    return Stored(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
 #else
   TK_INLINE static Floats widen(Stored v) { return SmallFloat<5, 10>::decode(extend(v), 0x7c00); }
-  TK_INLINE static Stored narrow(Floats v) { return to_shorts(SmallFloat<5, 10>::encode(v, 65536)); }
+  TK_INLINE static Stored narrow(Floats v) {
+    return to_shorts(SmallFloat<5, 10>::encode(v, 65536));
+  }
 #endif
   TK_INLINE static Floats round(Floats v) { return widen(narrow(v)); }
 };

@@ -23,9 +23,9 @@ TK_INLINE Floats exp2(Floats x) {
   // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
   const Floats shifted = x + 0x1.8p23f, rest = x - (shifted - 0x1.8p23f);
   // The Taylor series: ln(2)^n / n!. The first term left out is below 6e-9.
-  const Floats power = polynomial(rest, {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f,
-                                         9.61812911e-3f, 5.55041087e-2f, 0.240226507f,
-                                         0.693147181f, 1});
+  const Floats power =
+      polynomial(rest, {1.52527338e-5f, 1.54035304e-4f, 1.33335581e-3f, 9.61812911e-3f,
+                        5.55041087e-2f, 0.240226507f, 0.693147181f, 1});
   return power * Floats((Bits(shifted) + 127) << 23);
 }
 

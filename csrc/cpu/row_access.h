@@ -22,8 +22,12 @@ struct Strided {
   [[gnu::noinline]] void store(Row row, int64_t column, Floats values) const {
     with_activation(row.dtype, [&](auto format) { store_as(format, row, column, values); });
   }
-  TK_INLINE Floats load_parameter(const Row& row, int64_t column) const { return load(row, column); }
-  TK_INLINE Floats within_row(Floats values) const { return lane_numbers() < count ? values : Floats{}; }
+  TK_INLINE Floats load_parameter(const Row& row, int64_t column) const {
+    return load(row, column);
+  }
+  TK_INLINE Floats within_row(Floats values) const {
+    return lane_numbers() < count ? values : Floats{};
+  }
   TK_INLINE static Floats round(Floats values, DType dtype) {
     return with_activation(dtype, [&](auto format) { return format.round(values); });
   }
@@ -32,7 +36,8 @@ struct Strided {
   TK_INLINE Floats load_as(Format, const Row& row, int64_t column) const {
     using Stored = typename Format::Stored;
     constexpr int kSize = sizeof(Stored) / kLanes;
-    if (count == kLanes && row.step == kSize) return Format::widen(read<Stored>(row.address(column)));
+    if (count == kLanes && row.step == kSize)
+      return Format::widen(read<Stored>(row.address(column)));
     char staged[sizeof(Stored)] = {};
     copy_elements<kSize>(staged, kSize, row.address(column), row.step, count);
     return Format::widen(read<Stored>(staged));
@@ -50,12 +55,14 @@ struct Strided {
 
  private:
   template <int kSize>
-  [[gnu::noinline]] static void copy_elements(char* to, int64_t to_step, const char* from, int64_t from_step, int count) {
+  [[gnu::noinline]] static void copy_elements(char* to, int64_t to_step, const char* from,
+                                              int64_t from_step, int count) {
     for (int i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, kSize);
   }
 };
 
-/// Whole vectors of contiguous rows whose activations all have one format. Parameters may be float32.
+/// Whole vectors of contiguous rows whose activations all have one format. Parameters may be
+/// float32.
 template <class Format>
 struct Packed {
   TK_INLINE static Floats load(const Row& row, int64_t column) {

@@ -21,7 +21,8 @@ TK_INLINE double row_sum(Access, int64_t width, Add add) {
 #pragma GCC unroll kChains
       for (int i = 0; i < kChains; ++i) sums[i] = add(Access{}, column + i * kLanes, sums[i]);
     }
-    each_vector(Access{}, column, end, [&](auto access, int64_t at) { sums[0] = add(access, at, sums[0]); });
+    each_vector(Access{}, column, end,
+                [&](auto access, int64_t at) { sums[0] = add(access, at, sums[0]); });
     total += sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
     column = end;
   }

@@ -86,7 +86,8 @@ int threads_for(Work work) {
 }
 
 std::string explain(int threads) {
-  return concat("cpu ", name_of(current_isa()), ", ", threads, threads == 1 ? " thread" : " threads");
+  return concat("cpu ", name_of(current_isa()), ", ", threads,
+                threads == 1 ? " thread" : " threads");
 }
 
 void run_ranges(Work work, void (*body)(const void*, int64_t, int64_t), const void* context) {

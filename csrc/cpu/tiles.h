@@ -12,12 +12,14 @@ namespace tvm_kernels::cpu {
 constexpr int64_t kTileColumns = 8192;
 
 inline Work tile_work(const RowSpace& rows, int cost_per_element = 1) {
-  return {rows.count * ceil_div(rows.width, kTileColumns), std::min(rows.width, kTileColumns) * cost_per_element};
+  return {rows.count * ceil_div(rows.width, kTileColumns),
+          std::min(rows.width, kTileColumns) * cost_per_element};
 }
 
 struct RowTile {
   TK_INLINE RowTile(const RowSpace& rows, int64_t index) {
-    const int64_t per_row = ceil_div(rows.width, kTileColumns), row = per_row == 1 ? index : index / per_row;
+    const int64_t per_row = ceil_div(rows.width, kTileColumns),
+                  row = per_row == 1 ? index : index / per_row;
     at = rows.locate(row);
     begin = (index - row * per_row) * kTileColumns;
     end = std::min(begin + kTileColumns, rows.width);

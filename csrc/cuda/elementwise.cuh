@@ -8,10 +8,7 @@
 
 namespace tvm_kernels::cuda {
 
-#ifndef TK_GATE_THREADS
-#define TK_GATE_THREADS 256
-#endif
-constexpr int kElementwiseThreads = TK_GATE_THREADS;
+constexpr int kElementwiseThreads = 256;
 
 inline LaunchShape elementwise_shape(const RowSpace& rows, int elements) {
   const int64_t vectors = rows.count * ceil_div<int64_t>(rows.width, elements);

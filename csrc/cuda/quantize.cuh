@@ -22,7 +22,8 @@ TK_DEVICE float scale_for(float magnitude, DType quant) {
   return Max{}(magnitude * inverse, FLT_MIN);
 }
 
-/// Within one unit in the last place, for any scale: a true division would cost a branch and a call.
+/// Within one unit in the last place, for any scale: a true division would cost a branch and a
+/// call.
 TK_DEVICE float reciprocal_of(float scale) {
   const float unit = fabsf(scale) > 1 ? 0.25f : 0x1p24f;  // Keeps both ends normal.
   return fast_reciprocal(scale * unit) * unit;

@@ -1,7 +1,7 @@
 // Three ways to move a vector of a row's elements between memory and float registers. Kernels are
 // written once over the interface that they share: `load`, `store`, `store_bytes` and `round`.
-// A load can be split into `fetch` and `widen`, so that many are in flight before the first is used.
-// A vector that is not `wanted` is fetched as zeros.
+// A load can be split into `fetch` and `widen`, so that many are in flight before the first is
+// used. A vector that is not `wanted` is fetched as zeros.
 #pragma once
 
 #include <tvm_kernels/device/cast.cuh>
@@ -74,7 +74,8 @@ struct Packed {
   TK_DEVICE static Raw each_pair(const Raw& a, const Raw& b, F f) {
     Raw result;
 #pragma unroll
-    for (int i = 0; i < Raw::kSize; ++i) result[i] = bit_cast<uint32>(f(bit_cast<Pair>(a[i]), bit_cast<Pair>(b[i])));
+    for (int i = 0; i < Raw::kSize; ++i)
+      result[i] = bit_cast<uint32>(f(bit_cast<Pair>(a[i]), bit_cast<Pair>(b[i])));
     return result;
   }
 };
@@ -155,7 +156,9 @@ struct Strided {
     return row.dtype == DType::kFloat16 ? cast<float>(bit_cast<Array<float16, kSize>>(bits))
                                         : cast<float>(bit_cast<Array<bfloat16, kSize>>(bits));
   }
-  TK_DEVICE Floats fetch(const Row& row, int64_t column, bool wanted = true) const { return wanted ? load(row, column) : Floats{}; }
+  TK_DEVICE Floats fetch(const Row& row, int64_t column, bool wanted = true) const {
+    return wanted ? load(row, column) : Floats{};
+  }
   TK_DEVICE static bool can_fetch(DType) { return true; }
   TK_DEVICE static Floats widen(const Floats& values, DType) { return values; }
   TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
@@ -245,7 +248,9 @@ class Operand {
   TK_DEVICE const auto& fetched() const { return fetched_; }
 
  private:
-  TK_DEVICE static bool is_early(const Row& row) { return row.step != 0 && Access::can_fetch(row.dtype); }
+  TK_DEVICE static bool is_early(const Row& row) {
+    return row.step != 0 && Access::can_fetch(row.dtype);
+  }
   decltype(Access{}.fetch(Row{}, 0)) fetched_;
 };
 

@@ -51,14 +51,16 @@ TK_DEVICE float spread_warp_sums(const Array<float, N>& values) {
   if constexpr (N == 1) {
     float sum = values[0];
 #pragma unroll
-    for (int step = kStep; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    for (int step = kStep; step < kWarpSize; step *= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, step);
     return sum;
   } else {
     const bool is_odd = threadIdx.x & kStep;
     Array<float, N / 2> kept;
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      kept[i / 2] = (is_odd ? values[i + 1] : values[i]) + __shfl_xor_sync(kAllLanes, is_odd ? values[i] : values[i + 1], kStep);
+      kept[i / 2] = (is_odd ? values[i + 1] : values[i]) +
+                    __shfl_xor_sync(kAllLanes, is_odd ? values[i] : values[i + 1], kStep);
     }
     return spread_warp_sums<N / 2, 2 * kStep>(kept);
   }
@@ -84,18 +86,20 @@ struct RowPlan {
   }
 };
 
-/// How far ahead to fetch rows of `bytes` into L2. It keeps memory busy while blocks reduce, whatever
-/// their occupancy. Much more, and rows would be evicted before their turn.
+/// How far ahead to fetch rows of `bytes` into L2. It keeps memory busy while blocks reduce,
+/// whatever their occupancy. Much more, and rows would be evicted before their turn.
 inline int rows_ahead(int64_t bytes, const Device& device) {
-  return TUNE("ahead", 32) * 1024 * device.multiprocessors / bytes;
+  constexpr int kBytesPerMultiprocessor = 32 * 1024;
+  return kBytesPerMultiprocessor * device.multiprocessors / bytes;
 }
 
 /// Shares a row of `row_vectors` among a cluster's threads that hold `vectors` each.
-inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int block_threads,
-                         const Device& device) {
+inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, const Device& device) {
+  constexpr int kSharedBlockThreads = 128;  // Of a block that narrow rows share.
   const int needed = ceil_div<int64_t>(std::max<int64_t>(row_vectors, 1), vectors << cluster_log2);
-  const int threads = needed <= kWarpSize ? std::bit_ceil<unsigned>(needed) : round_up(needed, kWarpSize);
-  const int rows_per_block = threads <= kWarpSize ? block_threads / threads : 1;
+  const int threads =
+      needed <= kWarpSize ? std::bit_ceil<unsigned>(needed) : round_up(needed, kWarpSize);
+  const int rows_per_block = threads <= kWarpSize ? kSharedBlockThreads / threads : 1;
   return {vectors, threads, rows_per_block, cluster_log2,
           device.prefetching_blocks(threads * rows_per_block)};
 }
@@ -103,8 +107,8 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, int
 enum class SecondRound { kNone, kSum, kMax };
 
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
-/// A warp holds one run of columns. With four vectors a team has whole warps, so offsets are constants.
-/// It can take one sum, and then the second round that it was made for.
+/// A warp holds one run of columns. With four vectors a team has whole warps, so offsets are
+/// constants. It can take one sum, and then the second round that it was made for.
 template <int kSize, int kVectors>
 class ResidentTeam {
  public:
@@ -118,7 +122,8 @@ class ResidentTeam {
     if (threadIdx.x == 0) {
       const int bytes = plan.warps_per_row() * sizeof(float);
       mailbox(0).open(bytes * kVectors);
-      if (second != SecondRound::kNone) mailbox(1).open(second == SecondRound::kSum ? bytes * kVectors : bytes);
+      if (second != SecondRound::kNone)
+        mailbox(1).open(second == SecondRound::kSum ? bytes * kVectors : bytes);
     }
     __syncwarp();
     cluster_arrive();
@@ -161,10 +166,13 @@ class ResidentTeam {
     constexpr int kPartsPerSegment = kSegment / (kWarpSize * kSize);
     const int count = plan_.warps_per_row() * kVectors;
     const auto part = [&](int i) { return i < count ? parts[i] : 0; };
-    const auto segment = [&](int i) { return kPartsPerSegment == 2 ? part(2 * i) + part(2 * i + 1) : part(i); };
+    const auto segment = [&](int i) {
+      return kPartsPerSegment == 2 ? part(2 * i) + part(2 * i + 1) : part(i);
+    };
     float slot = segment(lane());
 #pragma unroll 1
-    for (int first = kWarpSize; first * kPartsPerSegment < count; first += kWarpSize) slot += segment(first + lane());
+    for (int first = kWarpSize; first * kPartsPerSegment < count; first += kWarpSize)
+      slot += segment(first + lane());
     return warp_sum(slot);
   }
 

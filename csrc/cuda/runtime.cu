@@ -88,7 +88,8 @@ const Device& require_device(int id) {
   if (!known[id]) {
     devices[id] = {attribute(cudaDevAttrMultiProcessorCount, id),
                    attribute(cudaDevAttrMaxThreadsPerMultiProcessor, id),
-                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), architecture_of(id), code_architecture(id)};
+                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), architecture_of(id),
+                   code_architecture(id)};
     known[id].store(true, std::memory_order_release);
   }
   return devices[id];
@@ -146,16 +147,17 @@ void allow_shared_memory(const void* kernel, int id, int bytes) {
   if (allowed.contains({kernel, id})) return;
   cudaFuncAttributes attributes;
   check(cudaFuncGetAttributes(&attributes, kernel), "load the kernel");
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             require_device(id).shared_bytes_per_block - attributes.sharedSizeBytes),
-        "raise the limit on shared memory");
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                           require_device(id).shared_bytes_per_block - attributes.sharedSizeBytes),
+      "raise the limit on shared memory");
   allowed.insert({kernel, id});
 }
 
 void Launcher::explain(const std::string& variant, const LaunchShape& shape) const {
-  *explanation_ += concat(explanation_->empty() ? "" : "; ", "cuda sm_", device_.code_architecture,
-                          " ", variant, ", grid ", shape.blocks, ", block ", shape.threads_x, "x",
-                          shape.threads_y);
+  *explanation_ +=
+      concat(explanation_->empty() ? "" : "; ", "cuda sm_", device_.code_architecture, " ", variant,
+             ", grid ", shape.blocks, ", block ", shape.threads_x, "x", shape.threads_y);
   if (shape.threads_z > 1) *explanation_ += concat("x", shape.threads_z);
   if (shape.cluster > 1) *explanation_ += concat(", cluster ", shape.cluster);
   if (shape.shared_bytes > 0) *explanation_ += concat(", ", shape.shared_bytes, " shared bytes");
@@ -175,7 +177,8 @@ void release(void* data) { cudaFree(data); }
 
 void copy(int id, void* stream, void* to, const void* from, size_t bytes) {
   const DeviceGuard guard(id);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)), "copy");
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
+        "copy");
 }
 
 }  // namespace tvm_kernels::cuda

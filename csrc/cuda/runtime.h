@@ -4,8 +4,6 @@
 
 #include "core/common.h"
 
-#define TUNE(name, value) (getenv("TK_" name) ? atoi(getenv("TK_" name)) : int(value))  // TEMPORARY
-
 namespace tvm_kernels::cuda {
 
 constexpr bool kBuilt = TK_WITH_CUDA;
@@ -26,7 +24,8 @@ struct Device {
   /// The blocks of a launch that can be resident while the previous kernel still runs. They have
   /// time to spare before their wait, which later blocks do not.
   int prefetching_blocks(int block_threads) const {
-    return has_dependent_launch() ? threads_per_multiprocessor / block_threads * multiprocessors : 0;
+    return has_dependent_launch() ? threads_per_multiprocessor / block_threads * multiprocessors
+                                  : 0;
   }
 };
 

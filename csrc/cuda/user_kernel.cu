@@ -8,12 +8,14 @@ const void* UserKernel::load(int architecture) {
   const std::lock_guard lock(mutex_);
   if (loaded_.contains(architecture)) return loaded_[architecture];
   if (!images_.contains(architecture)) {
-    runtime_error("the arrays' GPU is sm_", architecture, ", which is not among the kernel's architectures");
+    runtime_error("the arrays' GPU is sm_", architecture,
+                  ", which is not among the kernel's architectures");
   }
 #if CUDART_VERSION >= 12080
   cudaLibrary_t library;
   cudaKernel_t kernel;
-  check(cudaLibraryLoadData(&library, images_.at(architecture).data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+  check(cudaLibraryLoadData(&library, images_.at(architecture).data(), nullptr, nullptr, 0, nullptr,
+                            nullptr, 0),
         "load the kernel");
   check(cudaLibraryGetKernel(&kernel, library, symbol_.c_str()), "find the kernel");
   return loaded_[architecture] = kernel;
@@ -28,8 +30,8 @@ void UserKernel::launch(int device_id, void* stream, const Shape& shape, void** 
   const void* kernel = load(device.architecture);
   allow_shared_memory(kernel, device_id, shape.shared_bytes);
   const auto as_dim3 = [](const auto& sizes) { return dim3(sizes[0], sizes[1], sizes[2]); };
-  check(cudaLaunchKernel(kernel, as_dim3(shape.grid), as_dim3(shape.block), args, shape.shared_bytes,
-                         static_cast<cudaStream_t>(stream)),
+  check(cudaLaunchKernel(kernel, as_dim3(shape.grid), as_dim3(shape.block), args,
+                         shape.shared_bytes, static_cast<cudaStream_t>(stream)),
         "launch the kernel with this grid, block and shared_bytes");
 }
 

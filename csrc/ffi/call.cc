@@ -75,7 +75,9 @@ const Tensor& Call::array(const char* name, bool is_output, bool required) {
   return arrays_[array_count_++];
 }
 
-std::optional<double> Call::any_number(const char* name) { return read<double>(name, next(), "a number"); }
+std::optional<double> Call::any_number(const char* name) {
+  return read<double>(name, next(), "a number");
+}
 
 std::optional<double> Call::number(const char* name) {
   const std::optional<double> value = any_number(name);
@@ -156,15 +158,16 @@ void Call::check_overlaps() const {
 
 void* Call::stream() const { return TVMFFIEnvGetStream(kDLCUDA, device_.device_id); }
 
-int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain, const TVMFFIAny* args, int count,
-           TVMFFIAny* result) {
+int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain,
+           const TVMFFIAny* args, int count, TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
   try {
     std::string explanation;
     Call call(args, count, explain ? &explanation : nullptr);
     binding(call);
     if (explain) {
-      const std::string text = concat(name, ": ", explanation.empty() ? "nothing to do" : explanation);
+      const std::string text =
+          concat(name, ": ", explanation.empty() ? "nothing to do" : explanation);
       const TVMFFIByteArray bytes{text.data(), text.size()};
       return TVMFFIStringFromByteArray(&bytes, result);
     }

@@ -82,18 +82,18 @@ class Call {
 };
 
 /// Runs `binding` under tvm-ffi's calling convention: 0, or -1 with an error raised.
-int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain, const TVMFFIAny* args, int count,
-           TVMFFIAny* result);
+int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain,
+           const TVMFFIAny* args, int count, TVMFFIAny* result);
 
 }  // namespace tvm_kernels
 
 /// Exports `binding` under its own name, and a private twin that checks and explains only.
-#define TK_EXPORT_OPERATOR(binding)                                                             \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##binding(void*, const TVMFFIAny* args,           \
-                                                        int32_t count, TVMFFIAny* result) {     \
-    return ::tvm_kernels::invoke(#binding, binding, false, args, count, result);                \
-  }                                                                                             \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi__explain_##binding(                               \
-      void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {                         \
-    return ::tvm_kernels::invoke(#binding, binding, true, args, count, result);                 \
+#define TK_EXPORT_OPERATOR(binding)                                                         \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##binding(void*, const TVMFFIAny* args,       \
+                                                        int32_t count, TVMFFIAny* result) { \
+    return ::tvm_kernels::invoke(#binding, binding, false, args, count, result);            \
+  }                                                                                         \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi__explain_##binding(                           \
+      void*, const TVMFFIAny* args, int32_t count, TVMFFIAny* result) {                     \
+    return ::tvm_kernels::invoke(#binding, binding, true, args, count, result);             \
   }

@@ -37,8 +37,8 @@ PagedKv read_paged_kv(Call& call, const CacheArrays& a, const Tensor& activation
       .rank_between(4, 4, axes)
       .sizes_below(INT32_MAX);
   if (a.k.size(3) != activation.size(-1)) {
-    value_error(a.k.name(), " has shape ", to_text(a.k.shape()), ", expected ", axes, " with D = ",
-                activation.size(-1), " (the last axis of ", activation.name(), ")");
+    value_error(a.k.name(), " has shape ", to_text(a.k.shape()), ", expected ", axes,
+                " with D = ", activation.size(-1), " (the last axis of ", activation.name(), ")");
   }
   a.v.dtype(a.k.dtype(), "the dtype of k_cache").shape(a.k.shape(), "the shape of k_cache");
 

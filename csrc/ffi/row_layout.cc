@@ -41,13 +41,15 @@ void RowLayout::merge_axes() {
     if (!merged) axes_[axis_count_++] = *axis;
   }
 
-  space_ = {.count = 1, .width = columns.extent, .axes = std::min(axis_count_, kRowAxes), .extent = {}};
+  space_ = {
+      .count = 1, .width = columns.extent, .axes = std::min(axis_count_, kRowAxes), .extent = {}};
   for (int axis = 0; axis < space_.axes; ++axis) {
     space_.count *= space_.extent[axis] = axes_[axis].extent;
     for (int i = 0; i < bound_count_; ++i) bound_[i].rows->stride[axis] = axes_[axis].stride[i];
   }
   for (int axis = 0; axis < kRowAxes - 2 && space_.is_compact(); ++axis) {
-    space_.compact_extent[axis] = Divisor::of(axis + 1 < space_.axes ? space_.extent[axis] : 1 << 30);
+    space_.compact_extent[axis] =
+        Divisor::of(axis + 1 < space_.axes ? space_.extent[axis] : 1 << 30);
   }
 }
 

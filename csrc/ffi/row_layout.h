@@ -13,7 +13,8 @@ class RowLayout {
 
   /// For an operator that treats every element of `like` alike: rows may be joined end to end.
   RowLayout(RowSpace& space, const Tensor& like)
-      : RowLayout(space, like.rank() ? like.leading_shape() : Extents(), like.rank() ? like.size(-1) : 1) {
+      : RowLayout(space, like.rank() ? like.leading_shape() : Extents(),
+                  like.rank() ? like.size(-1) : 1) {
     allow_longer_rows_ = true;
   }
 

@@ -6,14 +6,12 @@
 #include <tvm/ffi/function.h>
 #include <tvm_kernels/abi.h>
 
-
 #include <bit>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "ffi/call.h"
-
 
 namespace tvm_kernels {
 namespace {
@@ -79,7 +77,8 @@ void copy_on_stream(ffi::TensorView to, ffi::TensorView from) {
     if (target == source || bytes == 0) return;
     const DLDevice device = to.device().device_type == kDLCPU ? from.device() : to.device();
     if (device.device_type == kDLCPU) return void(std::memcpy(target, source, bytes));
-    cuda::copy(device.device_id, TVMFFIEnvGetStream(kDLCUDA, device.device_id), target, source, bytes);
+    cuda::copy(device.device_id, TVMFFIEnvGetStream(kDLCUDA, device.device_id), target, source,
+               bytes);
   });
 }
 
@@ -111,7 +110,8 @@ ffi::Tensor reinterpret(ffi::Tensor tensor, DLDataType dtype) {
 // wrapper takes a mask of the other arguments that are present, then a value for each attribute
 // without a string, present or not, then the arrays that are present, and last a result for each
 // input in `updated`.
-ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> texts, ffi::Array<int> updated) {
+ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::Any> texts,
+                      ffi::Array<int> updated) {
   constexpr int kMaxArguments = 48;
   std::vector<ffi::Any> constants(array_count);
   constants.insert(constants.end(), texts.begin(), texts.end());
@@ -142,6 +142,19 @@ ffi::Function for_xla(ffi::Function function, int array_count, ffi::Array<ffi::A
   });
 }
 
+// Takes a function, a CUDA device's number, a stream, and the function's arguments. Setting the
+// stream from Python costs as much as the launch.
+void call_on_stream(ffi::PackedArgs args, ffi::Any* result) {
+  struct RestoreStream {
+    int device;
+    TVMFFIStreamHandle previous = nullptr;
+    ~RestoreStream() { TVMFFIEnvSetStream(kDLCUDA, device, previous, nullptr); }
+  } restore{args[1].cast<int>()};
+  TVMFFIEnvSetStream(kDLCUDA, restore.device, reinterpret_cast<void*>(args[2].cast<int64_t>()),
+                     &restore.previous);
+  args[0].cast<ffi::Function>().CallPacked(args.Slice(3), result);
+}
+
 ffi::Map<ffi::String, ffi::Any> build_info() {
   ffi::Array<ffi::String> instruction_sets;
   for (int isa = 0; isa <= int(cpu::best_isa()); ++isa) {
@@ -160,6 +173,8 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(_empty, empty)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_copy, copy_on_stream)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_reinterpret, reinterpret)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_for_xla, for_xla)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(_stream_caller,
+                              [] { return ffi::Function::FromPacked(call_on_stream); })
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_build_info, build_info)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_cuda_device_count,
                               [] { return translating_errors(cuda::device_count); })

@@ -42,7 +42,8 @@ std::string to_text(Extents shape) {
 std::string to_text(DLDataType dtype) {
   if (const DType known = to_dtype(dtype); known != DType::kNone) return name_of(known);
   if (dtype.code == kDLComplex && dtype.lanes == 1) return concat("complex", int(dtype.bits));
-  return concat("(DLPack code ", int(dtype.code), ", ", int(dtype.bits), " bits, ", dtype.lanes, " lanes)");
+  return concat("(DLPack code ", int(dtype.code), ", ", int(dtype.bits), " bits, ", dtype.lanes,
+                " lanes)");
 }
 
 DType to_dtype(DLDataType dtype) {
@@ -128,7 +129,8 @@ void Tensor::assign(const char* name, tvm::ffi::TensorView view, bool allow_plac
 
 const Tensor& Tensor::dtype(DTypeSet accepted, const char* why) const {
   if (!*this || accepted.contains(dtype_)) return *this;
-  type_error(name_, " has dtype ", to_text(given_dtype_), ", expected ", accepted.text(), because(why));
+  type_error(name_, " has dtype ", to_text(given_dtype_), ", expected ", accepted.text(),
+             because(why));
 }
 
 const Tensor& Tensor::shape(Extents expected, const char* why) const {
@@ -149,8 +151,8 @@ const Tensor& Tensor::sizes_below(int64_t limit) const {
 
 const Tensor& Tensor::broadcasts_to(Extents target, const char* why) const {
   const auto fits = [](int64_t own, int64_t wanted) { return own == 1 || own == wanted; };
-  if (!*this || (size_t(rank_) <= target.size() &&
-                 std::ranges::equal(shape(), target.last(rank_), fits))) {
+  if (!*this ||
+      (size_t(rank_) <= target.size() && std::ranges::equal(shape(), target.last(rank_), fits))) {
     return *this;
   }
   value_error(name_, " has shape ", to_text(shape()), ", expected one that broadcasts to ",

@@ -1,5 +1,5 @@
-// The binding of a kernel from compile_kernel. It takes the arrays, then the scalars, then the grid,
-// the block and the shared bytes.
+// The binding of a kernel from compile_kernel. It takes the arrays, then the scalars, then the
+// grid, the block and the shared bytes.
 #include "cuda/user_kernel.h"
 
 #include <tvm/ffi/container/array.h>
@@ -37,11 +37,14 @@ void* read_array(Call& call, const Parameter& parameter) {
   const Tensor& array = parameter.is_written ? call.output(name) : call.input(name);
   if (parameter.dtype != DType::kNone) {
     const bool is_float8 = kFloat8s.contains(parameter.dtype);
-    array.dtype({parameter.dtype, is_float8 ? DType::kUInt8 : parameter.dtype}, "the kernel's pointer");
+    array.dtype({parameter.dtype, is_float8 ? DType::kUInt8 : parameter.dtype},
+                "the kernel's pointer");
   }
   int64_t stride = array.element_size();
-  for (int axis = array.rank() - 1; axis >= 0 && array.elements() > 0; stride *= array.size(axis--)) {
-    if (array.size(axis) > 1 && array.stride(axis) != stride) value_error(name, " is strided, expected a contiguous array");
+  for (int axis = array.rank() - 1; axis >= 0 && array.elements() > 0;
+       stride *= array.size(axis--)) {
+    if (array.size(axis) > 1 && array.stride(axis) != stride)
+      value_error(name, " is strided, expected a contiguous array");
   }
   if (uintptr_t(array.data()) % parameter.alignment != 0) {
     value_error(name, " is misaligned, expected a multiple of ", parameter.alignment, " bytes");
@@ -52,7 +55,8 @@ void* read_array(Call& call, const Parameter& parameter) {
 int64_t read_integer(Call& call, const char* name, int64_t least, int64_t most) {
   const auto value = call.integer(name);
   if (!value) type_error(name, " is None, expected an integer");
-  if (*value < least || *value > most) value_error(name, " is ", *value, ", expected ", least, " to ", most);
+  if (*value < least || *value > most)
+    value_error(name, " is ", *value, ", expected ", least, " to ", most);
   return *value;
 }
 
@@ -61,7 +65,8 @@ Value read_scalar(Call& call, const Parameter& parameter) {
   if (parameter.dtype == DType::kFloat32 || parameter.dtype == DType::kFloat64) {
     const auto value = call.any_number(name);
     if (!value) type_error(name, " is None, expected a number");
-    return parameter.dtype == DType::kFloat32 ? Value{.single = float(*value)} : Value{.real = *value};
+    return parameter.dtype == DType::kFloat32 ? Value{.single = float(*value)}
+                                              : Value{.real = *value};
   }
   if (parameter.dtype == DType::kBool) return {.integer = read_integer(call, name, 0, 1)};
   const bool is_signed = parameter.dtype < DType::kUInt8;
@@ -86,30 +91,38 @@ void launch(Call& call, cuda::UserKernel& kernel, const std::vector<Parameter>& 
   shape.shared_bytes = read_integer(call, "shared_bytes", 0, INT32_MAX);
   call.finish_checks();
   if (call.is_explanation()) return;
-  if (call.device().device_type != kDLCUDA) value_error("the arrays are on cpu, expected a CUDA device");
-  if (std::ranges::count(shape.grid, 0) == 0) kernel.launch(call.device().device_id, call.stream(), shape, args);
+  if (call.device().device_type != kDLCUDA)
+    value_error("the arrays are on cpu, expected a CUDA device");
+  if (std::ranges::count(shape.grid, 0) == 0)
+    kernel.launch(call.device().device_id, call.stream(), shape, args);
 }
 
 // Returns the function that launches, and the one that only checks.
-ffi::Array<ffi::Function> bind(std::string name, std::string symbol, ffi::Map<int, ffi::Bytes> cubins,
-                               ffi::Array<ffi::Tuple<ffi::String, ffi::String, int, bool>> signature) {
+ffi::Array<ffi::Function> bind(
+    std::string name, std::string symbol, ffi::Map<int, ffi::Bytes> cubins,
+    ffi::Array<ffi::Tuple<ffi::String, ffi::String, int, bool>> signature) {
   std::vector<Parameter> parameters;
   for (const auto& entry : signature) {
-    parameters.push_back({entry.get<0>(), dtype_named(std::string(entry.get<1>())), entry.get<2>(), entry.get<3>()});
+    parameters.push_back(
+        {entry.get<0>(), dtype_named(std::string(entry.get<1>())), entry.get<2>(), entry.get<3>()});
   }
-  const int arrays = std::ranges::count_if(parameters, [](const Parameter& p) { return p.alignment; });
+  const int arrays =
+      std::ranges::count_if(parameters, [](const Parameter& p) { return p.alignment; });
   if (arrays < 1 || arrays > kMaxArrays || parameters.size() > kMaxParameters) {
-    TVM_FFI_THROW(ValueError) << "compile_kernel: " << name << " has " << parameters.size() << " parameters and "
-                              << arrays << " pointers, expected at most " << kMaxParameters << " and 1 to " << kMaxArrays;
+    TVM_FFI_THROW(ValueError) << "compile_kernel: " << name << " has " << parameters.size()
+                              << " parameters and " << arrays << " pointers, expected at most "
+                              << kMaxParameters << " and 1 to " << kMaxArrays;
   }
   std::map<int, std::string> images;
-  for (const auto& [architecture, cubin] : cubins) images[architecture] = std::string(cubin.data(), cubin.size());
+  for (const auto& [architecture, cubin] : cubins)
+    images[architecture] = std::string(cubin.data(), cubin.size());
   const auto kernel = std::make_shared<cuda::UserKernel>(symbol, std::move(images));
   const auto function = [&](bool explain) {
     return ffi::Function::FromPacked([=](ffi::PackedArgs args, ffi::Any* result) {
       TVM_FFI_CHECK_SAFE_CALL(invoke(
           name.c_str(), [&](Call& call) { launch(call, *kernel, parameters); }, explain,
-          reinterpret_cast<const TVMFFIAny*>(args.data()), args.size(), reinterpret_cast<TVMFFIAny*>(result)));
+          reinterpret_cast<const TVMFFIAny*>(args.data()), args.size(),
+          reinterpret_cast<TVMFFIAny*>(result)));
     });
   };
   return {function(false), function(true)};

@@ -1,4 +1,5 @@
 // A decode step from C++. On a GPU it is captured once, on its own stream, and then replayed.
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
 #include <tvm_kernels/abi.h>
 
@@ -35,7 +36,8 @@ struct Buffer {
   Buffer(std::vector<int64_t> extents, DLDataTypeCode code) : shape(std::move(extents)) {
     for (int64_t extent : shape) size *= extent;
 #ifdef WITH_CUDA
-    if (kDevice.device_type != kDLCPU) check(cudaMallocManaged(reinterpret_cast<void**>(&data), size * sizeof(T)));
+    if (kDevice.device_type != kDLCPU)
+      check(cudaMallocManaged(reinterpret_cast<void**>(&data), size * sizeof(T)));
 #endif
     if (!data) data = new T[size];
     std::fill_n(data, size, T{});
@@ -50,7 +52,9 @@ struct Buffer {
 };
 
 // An exported function as a C++ callable, which throws ffi::Error.
-ffi::Function wrap(TvmKernelsFunction* function) { return ffi::Function::FromExternC(nullptr, function, nullptr); }
+ffi::Function wrap(TvmKernelsFunction* function) {
+  return ffi::Function::FromExternC(nullptr, function, nullptr);
+}
 
 // Returns a function that runs `step` and waits for it.
 std::function<void()> record(std::function<void()> step) {
@@ -81,9 +85,11 @@ int main() {
   constexpr int kLongest = kPages * kPageSize;
   Buffer<float> q({1, kQHeads, kHeadSize}, kDLFloat), o(q.shape, kDLFloat);
   Buffer<float> k({1, kKvHeads, kHeadSize}, kDLFloat), v(k.shape, kDLFloat);
-  Buffer<float> k_cache({kPages, kPageSize, kKvHeads, kHeadSize}, kDLFloat), v_cache(k_cache.shape, kDLFloat);
+  Buffer<float> k_cache({kPages, kPageSize, kKvHeads, kHeadSize}, kDLFloat),
+      v_cache(k_cache.shape, kDLFloat);
   Buffer<int32_t> table({1, kPages}, kDLInt), length({1}, kDLInt), slot({1}, kDLInt);
-  const auto bytes = wrap(__tvm_ffi_decode_attention_scratch_bytes)(1, 1, kQHeads, kKvHeads, kHeadSize, kLongest, false);
+  const auto bytes = wrap(__tvm_ffi_decode_attention_scratch_bytes)(1, 1, kQHeads, kKvHeads,
+                                                                    kHeadSize, kLongest, false);
   Buffer<uint8_t> scratch({bytes.cast<int64_t>()}, kDLUInt);
   for (int i = 0; i < kPages; ++i) table.data[i] = kPages - 1 - i;
 
@@ -91,11 +97,13 @@ int main() {
     constexpr std::nullptr_t none;
     wrap(__tvm_ffi_rms_norm)(&k.tensor, none, &k.tensor);
     wrap(__tvm_ffi_append_kv)(&k_cache.tensor, &v_cache.tensor, &k.tensor, &v.tensor, &slot.tensor);
-    wrap(__tvm_ffi_decode_attention)(&q.tensor, &k_cache.tensor, &v_cache.tensor, &table.tensor, &length.tensor,
-                                     none, none, none, none, none, none, &o.tensor, none, &scratch.tensor);
+    wrap(__tvm_ffi_decode_attention)(&q.tensor, &k_cache.tensor, &v_cache.tensor, &table.tensor,
+                                     &length.tensor, none, none, none, none, none, none, &o.tensor,
+                                     none, &scratch.tensor);
   });
 
-  // Token t has the value t, and a key of ones once normalised, negated for odd t. Each logit is +-1.
+  // Token t has the value t, and a key of ones once normalised, negated for odd t. Each logit is
+  // +-1.
   std::fill_n(q.data, q.size, 1 / std::sqrt(float(kHeadSize)));
   double weighted = 0, total = 0;
   for (int t = 0; t < kLongest; ++t) {
@@ -108,9 +116,11 @@ int main() {
     weighted += std::exp(sign) * t, total += std::exp(sign);
     for (int64_t i = 0; i < o.size; ++i) {
       if (std::abs(o.data[i] - weighted / total) < 1e-3) continue;
-      std::cerr << "step " << t << " gave " << o.data[i] << ", expected " << weighted / total << '\n';
+      std::cerr << "step " << t << " gave " << o.data[i] << ", expected " << weighted / total
+                << '\n';
       return EXIT_FAILURE;
     }
   }
-  std::cout << kLongest << " decode steps are right on the " << (kDevice.device_type == kDLCPU ? "CPU" : "GPU, from a graph") << '\n';
+  std::cout << kLongest << " decode steps are right on the "
+            << (kDevice.device_type == kDLCPU ? "CPU" : "GPU, from a graph") << '\n';
 }

@@ -1,9 +1,9 @@
 /* The library's exported functions, for C and C++ hosts.
  *
- * Each follows tvm-ffi's calling convention: it takes a null handle, an array of arguments and their
- * count, and a result that holds None. It returns 0, or -1 with an error for
- * TVMFFIErrorMoveFromRaised, and then nothing has been written. Work on CUDA arrays is queued on the
- * stream that TVMFFIEnvSetStream last gave this thread.
+ * Each follows tvm-ffi's calling convention: it takes a null handle, an array of arguments and
+ * their count, and a result that holds None. It returns 0, or -1 with an error for
+ * TVMFFIErrorMoveFromRaised, and then nothing has been written. Work on CUDA arrays is queued on
+ * the stream that TVMFFIEnvSetStream last gave this thread.
  *
  * The comments give the arguments in order. One with "?" may be None, as may every option (those
  * after ";"), which then has the default of the Python function. Arguments left off the end are
@@ -21,7 +21,8 @@
 extern "C" {
 #endif
 
-typedef int TvmKernelsFunction(void* handle, const TVMFFIAny* args, int32_t count, TVMFFIAny* result);
+typedef int TvmKernelsFunction(void* handle, const TVMFFIAny* args, int32_t count,
+                               TVMFFIAny* result);
 
 /* x, weight?, out; eps, weight_offset, rounding, out_dtype */
 TvmKernelsFunction __tvm_ffi_rms_norm;
@@ -40,7 +41,8 @@ TvmKernelsFunction __tvm_ffi_layer_norm;
 /* x, scale?, shift?, weight?, bias?, out; norm, eps, rounding */
 TvmKernelsFunction __tvm_ffi_norm_modulate;
 
-/* residual, update, gate?, scale?, shift?, weight?, bias?, out, residual_out; norm, eps, rounding */
+/* residual, update, gate?, scale?, shift?, weight?, bias?, out, residual_out; norm, eps, rounding
+ */
 TvmKernelsFunction __tvm_ffi_gate_add_norm_modulate;
 
 /* residual, update, gate, out */
@@ -72,8 +74,8 @@ TvmKernelsFunction __tvm_ffi_merge_attention;
 
 /* batch, drafts, q_heads, kv_heads, head_size, max_length, batch_invariant -> the size of scratch
  *
- * Scratch is a uint8 vector aligned to 16 bytes. It may hold anything, and serves one call at a time.
- * max_length is the page table's width times the page size. */
+ * Scratch is a uint8 vector aligned to 16 bytes. It may hold anything, and serves one call at a
+ * time. max_length is the page table's width times the page size. */
 TvmKernelsFunction __tvm_ffi_decode_attention_scratch_bytes;
 
 /* n */

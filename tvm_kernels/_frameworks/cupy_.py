@@ -1,6 +1,5 @@
 """CuPy, on its current stream. It has no float8, so uint8 arrays hold those bits."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from . import Refused
 from .dlpack import DLPackAdapter
 
 _NO_SYNCHRONISATION = -1
+_call_on_stream = exported("_stream_caller")()
 
 
 class CuPyAdapter(DLPackAdapter):
@@ -22,7 +22,7 @@ class CuPyAdapter(DLPackAdapter):
             tensor = tvm_ffi.from_dlpack(array.__dlpack__(stream=_NO_SYNCHRONISATION))
         except BufferError as error:
             raise Refused(TypeError, f"has dtype {array.dtype}, expected numbers") from error
-        if array.flags.c_contiguous:
+        if array.flags.c_contiguous and array.size:
             return tensor
         if any(stride % array.itemsize for stride in array.strides):
             text = f"has strides of {array.strides} bytes, expected whole elements"
@@ -42,13 +42,7 @@ class CuPyAdapter(DLPackAdapter):
     def launch(self, op: Operator, first: Any, arguments: tuple) -> None:
         device_id = first.data.device_id
         stream = cupy.cuda.get_current_stream(device_id).ptr
-        with tvm_ffi.use_raw_stream(_device(device_id), stream):
-            op.function(*arguments)
-
-
-@functools.cache
-def _device(device_id: int) -> Any:
-    return tvm_ffi.device("cuda", device_id)
+        _call_on_stream(op.function, device_id, stream, *arguments)
 
 
 ADAPTER = CuPyAdapter()

@@ -1,7 +1,7 @@
 """Any producer of DLPack, and the base of the adapters that differ from it in small ways."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
@@ -67,27 +67,32 @@ class DLPackAdapter:
         op.function(*arguments)
 
     def run(self, op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
-        views = [
-            None if array is None else export(op, name, array, i in op.updated)
-            for i, (name, array) in enumerate(zip(op.inputs, inputs, strict=True))
+        first = inputs[0]
+        views: list[Any] = [
+            None if array is None else export(op, op.inputs[i], array, i in op.updated)
+            for i, array in enumerate(inputs)
         ]
-        first, arguments = inputs[0], (*views, *attributes)
-
-        def allocate(rule: Callable[[tuple], Layout]) -> Array:
-            shape, dtype = rule(arguments)
-            shape = views[0].shape if shape is None else shape  # type: ignore[union-attr]
-            return self.empty(first, views[0], shape, dtype if dtype in RESULT_DTYPES else None)
-
-        results = [
-            None if out is Unwanted else allocate(rule) if out is None else out
-            for out, rule in zip(outs, op.rules, strict=True)
-        ]
-        for name, result in zip(op.outputs, results, strict=True):
-            views.append(None if result is None else export(op, name, result, True))
+        arguments, results = (*views, *attributes), []
+        for i, out in enumerate(outs):
+            if out is None:
+                out = self._allocate(first, views[0], op.rules[i](arguments))
+                views.append(self.export(out, False))
+            elif out is Unwanted:
+                views.append(out := None)
+            else:
+                views.append(export(op, op.outputs[i], out, True))
+            results.append(out)
         if op.scratch:
-            views.append(export(op, "scratch", allocate(op.scratch), True))
+            views.append(self.export(self._allocate(first, views[0], op.scratch(arguments)), False))
         self.launch(op, first, (*views, *attributes))
-        return results + [inputs[i] for i in op.updated]
+        for i in op.updated:
+            results.append(inputs[i])
+        return results
+
+    def _allocate(self, like: Array, view: Any, layout: Layout) -> Array:
+        shape, dtype = layout
+        shape = view.shape if shape is None else shape
+        return self.empty(like, view, shape, dtype if dtype in RESULT_DTYPES else None)
 
 
 ADAPTER = DLPackAdapter()

@@ -12,27 +12,28 @@ from torch.compiler import is_dynamo_compiling
 from .._operator import Array, Operator, Unwanted
 from . import torch_ops
 from .torch_launch import export, launch
+from .torch_shortcut import PLAIN, SHORTCUTS
 
 __all__ = ["export", "is_dynamo_compiling", "run"]
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
     if is_dynamo_compiling():
         return _run_registered(op, inputs, outs, attributes)
-    has_foreign = False
-    needs_dispatch = (
+    is_watched = (
         _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _is_tracing()
-        or inputs[0].is_meta
     )
+    if not is_watched and (results := SHORTCUTS[op](inputs, outs, attributes)):
+        return results
+    has_foreign, needs_dispatch = False, is_watched or inputs[0].is_meta
     for array in inputs + outs:
         if array is None or array is Unwanted:
             continue
-        if type(array) in _PLAIN:
+        if type(array) in PLAIN:
             if (array.requires_grad and torch.is_grad_enabled()) or array.is_neg():
                 needs_dispatch = True
         elif isinstance(array, torch.Tensor):

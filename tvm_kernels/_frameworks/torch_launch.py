@@ -11,7 +11,7 @@ from .._operator import Array, Layout, Operator, Unwanted
 from . import Refused
 from . import export as export_any
 
-_DTYPES = {name: getattr(torch, name) for name in RESULT_DTYPES}
+DTYPES = {name: getattr(torch, name) for name in RESULT_DTYPES}
 
 
 def export(tensor: Any, written: bool) -> Any:
@@ -39,7 +39,7 @@ def allocate(rule: Callable[[tuple], Layout], arguments: tuple) -> Any:
     """A contiguous result, on the device of the first argument."""
     first = arguments[0]
     shape, name = rule(arguments)
-    dtype = _DTYPES.get(name) if type(name) is str else None
+    dtype = DTYPES.get(name) if type(name) is str else None
     if shape is not None:
         return first.new_empty(shape, dtype=dtype)
     if dtype is None and first.is_contiguous():
@@ -68,7 +68,7 @@ def launch(
         else:
             op.function(*views, *outputs, *attributes)
     except (BufferError, RuntimeError):
-        _explain_storage(op, inputs + outs)
+        explain_storage(op, inputs + outs)
         raise
     for i in op.updated:
         results.append(inputs[i])
@@ -90,7 +90,7 @@ def _export_foreign(op: Operator, names: tuple, arrays: Any, written: tuple | No
     )
 
 
-def _explain_storage(op: Operator, arrays: tuple) -> None:
+def explain_storage(op: Operator, arrays: tuple) -> None:
     """Names the argument, if a call failed because a tensor has no plain memory."""
     for name, array in zip(op.inputs + op.outputs, arrays, strict=True):
         if isinstance(array, torch.Tensor):

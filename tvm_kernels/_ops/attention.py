@@ -119,7 +119,7 @@ def decode_attention(
         seq_starts: `[B]`: the positions before it are left padding, and unseen.
         q_lens: `[B]`: how many of the T rows are tokens. The others give zeros and an lse of -inf.
         draft_mask: bool `[B, T, T]` or `[T, T]`: draft i sees draft j. Causal by default. For
-            `window`, a draft's position is the count of earlier tokens and drafts it sees, less one.
+            `window`, a draft's position is the count of tokens it sees, less one.
         out_dtype: q's by default. float8_e4m3fn saturates.
         out_scale: The output is divided by it.
         batch_invariant: A sequence's bits do not depend on the batch or the page table's width.
@@ -130,10 +130,10 @@ def decode_attention(
     k_scales, k_value = split_scale(k_scale)
     v_scales, v_value = split_scale(v_scale)
     inputs = (q, k_cache, v_cache, page_table, seq_lens, k_scales, v_scales)
-    inputs += (sinks, seq_starts, q_lens, draft_mask)
+    extras = (sinks, seq_starts, q_lens, draft_mask)
     options = (layout, k_value, v_value, scale, window, softcap)
-    options += (dtype_name(out_dtype), out_scale, batch_invariant)
-    o, lse = run(_DECODE_ATTENTION, inputs, outs, options)
+    output = (dtype_name(out_dtype), out_scale, batch_invariant)
+    o, lse = run(_DECODE_ATTENTION, inputs + extras, outs, options + output)
     return (o, lse) if return_lse else o
 
 

@@ -133,7 +133,7 @@ def rope_append_kv(
     k_scales, k_value = split_scale(k_scale)
     v_scales, v_value = split_scale(v_scale)
     inputs = (q, k, v, cos, sin, positions, k_cache, v_cache, slots)
-    inputs += (q_norm_weight, k_norm_weight, k_scales, v_scales)
+    extras = (q_norm_weight, k_norm_weight, k_scales, v_scales)
     options = (layout, k_value, v_value, interleaved, eps, rounding, norm_rounding)
-    q, k_cache, v_cache = run(_ROPE_APPEND_KV, inputs, (out,), options)
+    q, k_cache, v_cache = run(_ROPE_APPEND_KV, inputs + extras, (out,), options)
     return q, k_cache, v_cache

@@ -96,7 +96,8 @@ template <int kRows>
 void attend_piece(const Cut& cut, const Sequence& s, int piece, int first_block, int count) {
   using Block = RowBlock<kRows>;
   const Params& p = cut.p;
-  const int blocks_per_head = ceil_div(p.rows, kRows), floats = Block::floats_needed(p.kv.head_size);
+  const int blocks_per_head = ceil_div(p.rows, kRows),
+            floats = Block::floats_needed(p.kv.head_size);
   static thread_local std::vector<Floats> memory;
   memory.resize(std::max<size_t>(memory.size(), count * floats / kLanes));
   Block blocks[kMaxRun];
@@ -139,7 +140,8 @@ void attend_all(const Cut& cut, int64_t tokens) {
   int64_t pieces = 0;
   for (int b = 0; b < p.batch; ++b) pieces += cut.pieces(p.sequence(b));
   int run = std::min(blocks, kMaxRun);
-  while (threads > 1 && run > 1 && pieces * ceil_div(blocks, run) < 4 * threads) run = ceil_div(run, 2);
+  while (threads > 1 && run > 1 && pieces * ceil_div(blocks, run) < 4 * threads)
+    run = ceil_div(run, 2);
 
   const int runs = ceil_div(blocks, run);
   const int64_t items = int64_t(p.batch) * cut.max_pieces * runs;
@@ -148,14 +150,17 @@ void attend_all(const Cut& cut, int64_t tokens) {
     for (int64_t item; (item = next_item.fetch_add(1, std::memory_order_relaxed)) < items;) {
       const Sequence s = p.sequence(item / runs / cut.max_pieces);
       const int piece = item / runs % cut.max_pieces, first = item % runs * run;
-      if (piece < cut.pieces(s)) attend_piece<kRows>(cut, s, piece, first, std::min(run, blocks - first));
+      if (piece < cut.pieces(s))
+        attend_piece<kRows>(cut, s, piece, first, std::min(run, blocks - first));
     }
   });
 }
 
 void merge_row(const Cut& cut, int sequence, int pieces, int slot_row) {
   const Params& p = cut.p;
-  const auto lse_of = [&](int i) { return *p.layout.lse(p.scratch, cut.slot(sequence, i), slot_row); };
+  const auto lse_of = [&](int i) {
+    return *p.layout.lse(p.scratch, cut.slot(sequence, i), slot_row);
+  };
   float top = -FLT_MAX, total = 0;
   for (int i = 0; i < pieces; ++i) top = std::max(top, lse_of(i));
   float sum[512] = {};

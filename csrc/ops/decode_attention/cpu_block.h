@@ -68,7 +68,8 @@ class RowBlock {
   /// `next` is the tile, and `next_head` the head, that will be read after this one.
   template <class Format>
   [[gnu::flatten, gnu::noinline]] void attend(const AttentionParams& p, const Sequence& s,
-                                              const KeyTile& tile, const KeyTile& next, int next_head) {
+                                              const KeyTile& tile, const KeyTile& next,
+                                              int next_head) {
     Floats scores[kVectors];
     multiply_keys<Format>(p.kv, tile, next, next_head, scores);
     if (p.softcap > 0) {
@@ -155,7 +156,8 @@ class RowBlock {
     }
   }
 
-  void mask(const AttentionParams& p, const Sequence& s, const KeyTile& tile, Floats* scores) const {
+  void mask(const AttentionParams& p, const Sequence& s, const KeyTile& tile,
+            Floats* scores) const {
     for (int i = 0; i < kTileTokens * kRows; ++i) {
       const int token = i / kRows, r = i % kRows;
       if (token >= tile.count || drafts_[r] < 0 ||

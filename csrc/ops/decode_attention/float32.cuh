@@ -2,8 +2,8 @@
 // the channels.
 #pragma once
 
-#include "ops/decode_attention/page_window.cuh"
 #include "ops/decode_attention/merge.cuh"
+#include "ops/decode_attention/page_window.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -20,7 +20,8 @@ TK_DEVICE Array<float, 8> load_channels(const PagedKv& kv, char* row, int column
 
 /// Each lane takes the logit of one key of a tile, and then two vectors of the output.
 static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
-    float32_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ SchedulePlan plan, int share_blocks) {
+    float32_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ SchedulePlan plan, int share_blocks) {
   constexpr int kVectors = 2;
   __shared__ Array<float, 8> queries[kFloat32Warps][kVectors * kWarpSize];
   const int lane = lane_index(), block = blockIdx.x % share_blocks;

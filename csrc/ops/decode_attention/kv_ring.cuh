@@ -12,10 +12,8 @@ namespace tvm_kernels::cuda {
 /// Tokens in a tile: enough for a stage of 8 KB, at least the 16 of an MMA, at most one per lane.
 constexpr int tile_tokens(int row_bytes) { return row_bytes <= 128 ? 32 : 16; }
 
-#ifndef TK_STAGES
-#define TK_STAGES 3
-#endif
-constexpr int kStages = TK_STAGES;
+/// Two stages leave gaps in the stream. Beyond three, more rings serve better than longer ones.
+constexpr int kStages = 3;
 
 struct RingPlan {
   int run_log2;     ///< As for PageWindow.
@@ -23,8 +21,8 @@ struct RingPlan {
   bool is_regular;  ///< Aligned, with the same strides in K and V, and a run within 2^31 bytes.
 };
 
-/// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys that
-/// are not to be read, and columns past the head size, become zeros.
+/// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys
+/// that are not to be read, and columns past the head size, become zeros.
 template <int kRowBytes>
 class KvRing {
  public:
@@ -45,7 +43,8 @@ class KvRing {
   };
 
   /// `memory` is aligned to 128 bytes.
-  TK_DEVICE KvRing(const AttentionParams& p, const RingPlan& plan, const Piece& piece, int head, uint32 memory)
+  TK_DEVICE KvRing(const AttentionParams& p, const RingPlan& plan, const Piece& piece, int head,
+                   uint32 memory)
       : p_(p),
         plan_(plan),
         piece_(piece),
@@ -86,7 +85,8 @@ class KvRing {
   }
 
   TK_DEVICE uint32 target_of(int step) const {
-    return (write_address_ + stage_offset_ ^ offset_of(step * kStep, 0) % kRowBytes) + step * kStep * kRowBytes;
+    return (write_address_ + stage_offset_ ^ offset_of(step * kStep, 0) % kRowBytes) +
+           step * kStep * kRowBytes;
   }
 
   // What this lane is to read of a key's row, from its chunk on.
@@ -118,7 +118,9 @@ class KvRing {
       for (int step = first; step < last; ++step) {
         const int token = token_ + step * kStep, key = next_key_ + token;
         const int offset = window_.in_run(token) * int(p_.kv.k.token_stride) + 16 * chunk_;
-        const char* k = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, run_address_, window_.lane_of(key))) + offset;
+        const char* k = reinterpret_cast<const char*>(
+                            __shfl_sync(kAllLanes, run_address_, window_.lane_of(key))) +
+                        offset;
         copy_lines(target_of(step), k, bytes_of(key));
         copy_lines(target_of(step) + kTileBytes, k + to_values, bytes_of(key));
       }
@@ -134,9 +136,11 @@ class KvRing {
     for (int step = 0; step < 2 * steps_; ++step) {
       const int key = next_key_ + token_ + step / 2 * kStep;
       const KeyPlace place = window_.find(key);
-      const char* source = (step % 2 ? p_.kv.v : p_.kv.k).address(place.page, place.token, head_) + 16 * chunk_;
+      const char* source =
+          (step % 2 ? p_.kv.v : p_.kv.k).address(place.page, place.token, head_) + 16 * chunk_;
       const uint32 target = target_of(step / 2) + step % 2 * kTileBytes;
-      plan_.is_aligned ? copy_lines(target, source, bytes_of(key)) : copy_bytes(target, source, bytes_of(key));
+      plan_.is_aligned ? copy_lines(target, source, bytes_of(key))
+                       : copy_bytes(target, source, bytes_of(key));
     }
   }
 

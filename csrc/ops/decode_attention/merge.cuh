@@ -53,37 +53,41 @@ struct MergePlan {
   Divisor job_blocks, row_vectors, rows;
 };
 
-/// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so the
-/// lengths and other inputs are final, and the next kernel may start at once.
+/// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so
+/// the lengths and other inputs are final, and the next kernel may start at once.
 static __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ MergePlan plan) {
+    merge_kernel(const __grid_constant__ AttentionParams p,
+                 const __grid_constant__ MergePlan plan) {
   constexpr int kInFlight = 4;
   const auto& [schedule, job_blocks, row_vectors, rows] = plan;
   const int index = job_blocks.divide(blockIdx.x);
-  const int warp = ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
+  const int warp =
+      ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
   const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
-  STAMP(blockIdx.x, 8)
   release_next_kernel();
   const MergeJob job = find_merge_job(p, schedule, index);
   if (job.pieces < 2) return wait_for_previous_kernel();
 
-  const int vectors = int(p.layout.slot_rows) * row_vectors.value, each = ceil_div(vectors, job.parts);
+  const int vectors = int(p.layout.slot_rows) * row_vectors.value,
+            each = ceil_div(vectors, job.parts);
   const int end = min(vectors, (job.part + 1) * each);
   // As many lanes on a vector as leave every vector of the job its own.
-  const int lanes_log2 = schedule.by_length ? fixed_lanes_log2(p.layout)
-                                            : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts / 2), 1)), 5);
+  const int lanes_log2 =
+      schedule.by_length ? fixed_lanes_log2(p.layout)
+                         : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts / 2), 1)), 5);
   const int lanes = 1 << lanes_log2, warp_vectors = kWarpSize >> lanes_log2;
   const int first_piece = lane_index() >> (5 - lanes_log2);
   const int slot_floats = int(p.layout.slot_rows) * p.kv.head_size;
-  for (int start = job.part * each + warp * warp_vectors; start < end; start += warps * warp_vectors) {
-    const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1), slot_row = row_vectors.divide(vector);
+  for (int start = job.part * each + warp * warp_vectors; start < end;
+       start += warps * warp_vectors) {
+    const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1),
+              slot_row = row_vectors.divide(vector);
     const int head = rows.divide(slot_row);
-    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows, 8 * (vector - slot_row * row_vectors.value));
+    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows,
+                             8 * (vector - slot_row * row_vectors.value));
     const float* outputs = p.layout.output(p.scratch, 0, 0) + 8 * vector;
     const float* lses = p.layout.lse(p.scratch, 0, slot_row);
-    STAMP(blockIdx.x, 9)
     wait_for_previous_kernel();
-    STAMP(blockIdx.x, 10)
     Merger merger;
     for (int i = first_piece; i < job.pieces; i += kInFlight * lanes) {
       Array<Array<Array<float, 4>, 2>, kInFlight> values{};
@@ -98,12 +102,11 @@ static __global__ void __launch_bounds__(kMergeThreads)
       }
       merger.raise_to(fold(bit_cast<Array<float, kInFlight>>(lse), Max{}));
 #pragma unroll
-      for (int k = 0; k < kInFlight; ++k) merger.add({bit_cast<Array<float, 8>>(values[k]), lse[k][0]});
+      for (int k = 0; k < kInFlight; ++k)
+        merger.add({bit_cast<Array<float, 8>>(values[k]), lse[k][0]});
     }
-    STAMP(blockIdx.x, 11)
     merger.join_lanes(warp_vectors);
     if (first_piece == 0 && start + lane_index() < end) target.store(merger.result());
-    STAMP(blockIdx.x, 12)
   }
   wait_for_previous_kernel();  // So that this kernel's end implies that one's.
 }

@@ -65,8 +65,9 @@ void check_pages(const Tensor& page_table, const Tensor& k_cache, AttentionParam
   }
   p.capacity = p.kv.pages > 0 ? std::min(pages * p.kv.page_size.value, kMaxLength) : 0;
   if (int64_t(p.batch) * p.capacity > kMaxTokens) {
-    value_error(page_table ? "page_table" : "k_cache", " has room for ", p.capacity, " tokens in each of ", p.batch,
-                " sequences, expected at most ", kMaxTokens, " in all");
+    value_error(page_table ? "page_table" : "k_cache", " has room for ", p.capacity,
+                " tokens in each of ", p.batch, " sequences, expected at most ", kMaxTokens,
+                " in all");
   }
 }
 
@@ -130,11 +131,11 @@ void decode_attention(Call& call) {
   p.seq_lens = seq_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
   p.seq_starts = seq_starts.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
   p.q_lens = q_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
-  p.sinks = sinks.dtype({q.dtype(), DType::kFloat32})
-                .shape(Shape{q.size(-2)}, "one per head of q")
-                .row();
+  p.sinks =
+      sinks.dtype({q.dtype(), DType::kFloat32}).shape(Shape{q.size(-2)}, "one per head of q").row();
   read_softmax_options(call, p);
-  const DType dtype = call.dtype("out_dtype", {kActivations, DType::kFloat8E4M3}).value_or(q.dtype());
+  const DType dtype =
+      call.dtype("out_dtype", {kActivations, DType::kFloat8E4M3}).value_or(q.dtype());
   p.inverse_out_scale = 1 / positive("out_scale", call.number("out_scale").value_or(1));
   p.batch_invariant = call.flag("batch_invariant").value_or(false);
 
@@ -150,7 +151,6 @@ void decode_attention(Call& call) {
                                p.capacity, p.batch_invariant);
   check_scratch(scratch, p.layout.bytes());
   p.scratch = scratch.data();
-  if (getenv("TRACE")) p.trace = (unsigned long long*)atoll(getenv("TRACE"));  // TEMPORARY
   for (const Tensor* array : {&k_cache, &v_cache, &page_table}) call.forbid_in_place(*array);
   call.finish_checks();
   if (q.size(-1) == 0 && lse.elements() > 0) value_error("q has head size 0, so lse is undefined");

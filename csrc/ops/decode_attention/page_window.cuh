@@ -1,5 +1,5 @@
-// The page ids of a piece, 32 at a time and one window ahead: a load waits behind all earlier copies
-// of its multiprocessor, so one per tile would stall the stream.
+// The page ids of a piece, 32 at a time and one window ahead: a load waits behind all earlier
+// copies of its multiprocessor, so one per tile would stall the stream.
 #pragma once
 
 #include "ops/decode_attention/schedule.cuh"
@@ -36,7 +36,8 @@ class PageWindow {
     const bool is_inside = loaded_high_[0] == 0 && loaded_[0] < uint32(p_.kv.pages);
     met_bad_page_ |= !is_inside;
     const int key = end_ + (lane_index() << run_log2_);
-    own_ = {is_inside ? int(loaded_[0]) : 0, key - p_.kv.page_size.divide(key) * p_.kv.page_size.value};
+    own_ = {is_inside ? int(loaded_[0]) : 0,
+            key - p_.kv.page_size.divide(key) * p_.kv.page_size.value};
     end_ += kWarpSize << run_log2_;
     start_loading();
   }
@@ -59,7 +60,8 @@ class PageWindow {
     const int key = end_ + (lane_index() << run_log2_);
     const bool is_wanted = holds(max(key, first_)) && first_ < key + (1 << run_log2_);
     const Row ids = p_.pages_of(sequence_);
-    const auto* id = reinterpret_cast<const uint32*>(ids.data + uint32(p_.kv.page_size.divide(key)) * ids.step);
+    const auto* id =
+        reinterpret_cast<const uint32*>(ids.data + uint32(p_.kv.page_size.divide(key)) * ids.step);
     loaded_[0] = ids ? 0 : sequence_, loaded_high_[0] = 0;
     load_if(is_wanted && ids, loaded_, id);
     load_if(is_wanted && ids.dtype == DType::kInt64, loaded_high_, id + 1);

@@ -18,7 +18,8 @@ struct HeadRows : Row {
 
   /// Whether rows of 16-bit elements can move in words of `bytes`.
   bool is_aligned(int bytes) const {
-    return step == 2 && ((uintptr_t(data) | sequence_stride | draft_stride | head_stride) & (bytes - 1)) == 0;
+    return step == 2 &&
+           ((uintptr_t(data) | sequence_stride | draft_stride | head_stride) & (bytes - 1)) == 0;
   }
 };
 
@@ -51,14 +52,14 @@ struct AttentionParams {
   bool has_packed_out;  ///< Of a 16-bit dtype, in aligned rows.
   ScratchLayout layout;
   char* scratch;
-  unsigned long long* trace;  // TEMPORARY
 
   TK_INLINE int draft_of(int row) const { return group.divide(row); }
   TK_INLINE int query_head(int head, int row) const {
     return (head - draft_of(row)) * group.value + row;
   }
   TK_INLINE Row row_of(const HeadRows& array, int sequence, int head, int row) const {
-    return {array.data + uint32_t(sequence) * array.sequence_stride + uint32_t(draft_of(row)) * array.draft_stride +
+    return {array.data + uint32_t(sequence) * array.sequence_stride +
+                uint32_t(draft_of(row)) * array.draft_stride +
                 uint32_t(query_head(head, row)) * array.head_stride,
             array.step, array.dtype};
   }
@@ -74,7 +75,8 @@ struct AttentionParams {
 
   /// With a draft mask and a window, `first` may be too early: see `first_seen`.
   TK_INLINE Sequence sequence(int b) const {
-    const int length = read_small_index(seq_lens, b, 0), count = read_small_index(q_lens, b, drafts);
+    const int length = read_small_index(seq_lens, b, 0),
+              count = read_small_index(q_lens, b, drafts);
     const int padding = read_small_index(seq_starts, b, 0);
     const bool is_valid = length >= 0 && length <= capacity && count >= 0 && count <= drafts &&
                           (length == 0 || length >= count);
@@ -122,14 +124,18 @@ struct AttentionParams {
   /// The keys that every draft sees.
   struct Span {
     int begin, end;
-    TK_INLINE bool holds(int first, int count) const { return first >= begin && first + count <= end; }
+    TK_INLINE bool holds(int first, int count) const {
+      return first >= begin && first + count <= end;
+    }
   };
   TK_INLINE Span seen_by_all(const Sequence& s) const {
-    return {window ? std::max(s.start, s.end - window) : s.start, s.prefix() + (draft_mask || s.end == 0 ? 0 : 1)};
+    return {window ? std::max(s.start, s.end - window) : s.start,
+            s.prefix() + (draft_mask || s.end == 0 ? 0 : 1)};
   }
 
   cpu::Work cpu_work(int64_t tokens) const {
-    return {std::max<int64_t>(tokens / 64, batch) * kv.heads, int64_t(rows + 4) * 16 * kv.head_size};
+    return {std::max<int64_t>(tokens / 64, batch) * kv.heads,
+            int64_t(rows + 4) * 16 * kv.head_size};
   }
   cpu::Work cpu_work() const { return cpu_work(int64_t(batch) * capacity); }
 };

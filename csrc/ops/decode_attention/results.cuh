@@ -27,9 +27,12 @@ class FinalVector {
   TK_DEVICE FinalVector(const AttentionParams& p, int sequence, int head, int row, int column)
       : p_(p),
         out_(p.row_of(p.out, sequence, head, row).address(column)),
-        lse_(p.lse && column == 0 ? reinterpret_cast<float*>(p.row_of(p.lse, sequence, head, row).data) : nullptr),
+        lse_(p.lse && column == 0
+                 ? reinterpret_cast<float*>(p.row_of(p.lse, sequence, head, row).data)
+                 : nullptr),
         factor_(p.kv.v.scale_of(head) * p.inverse_out_scale),
-        sink_(p.sinks ? kLog2E * load_float(p.sinks.address(p.query_head(head, row)), p.sinks.dtype) : 0) {}
+        sink_(p.sinks ? kLog2E * load_float(p.sinks.address(p.query_head(head, row)), p.sinks.dtype)
+                      : 0) {}
 
   TK_DEVICE void store(Attended result) const {
     float factor = factor_;
@@ -42,7 +45,8 @@ class FinalVector {
     const Row out{out_, p_.out.step, p_.out.dtype};
     const Array<float, 8> values = result.values * factor;
     if (__builtin_expect(p_.has_packed_out, 1)) {
-      out.dtype == DType::kFloat16 ? Packed<float16>::store(out, 0, values) : Packed<bfloat16>::store(out, 0, values);
+      out.dtype == DType::kFloat16 ? Packed<float16>::store(out, 0, values)
+                                   : Packed<bfloat16>::store(out, 0, values);
     } else if (out.dtype == DType::kFloat8E4M3) {
       Strided{8}.store_bytes(out, 0, quantize(values, DType::kFloat8E4M3));
     } else {

@@ -13,8 +13,6 @@ namespace tvm_kernels::cuda {
 
 using namespace device;
 
-#define STAMP(w, i) if (p.trace && lane_index() == 0) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p.trace[(w) * 16 + i] = t; }  // TEMPORARY
-
 struct SchedulePlan {
   Divisor shares;
   int least_share;  ///< In tiles.
@@ -53,10 +51,13 @@ struct MergeJob {
 TK_DEVICE void prefetch_indices(const AttentionParams& p) {
   constexpr int kEntriesPerSector = 8;
   const int index = thread_index() * gridDim.x + blockIdx.x;
-  if (index < ceil_div(p.batch, kEntriesPerSector)) prefetch_l2(p.seq_lens.address(index * kEntriesPerSector));
+  if (index < ceil_div(p.batch, kEntriesPerSector))
+    prefetch_l2(p.seq_lens.address(index * kEntriesPerSector));
   if (!p.page_table || p.capacity == 0) return;
-  const int sectors = p.kv.page_size.divide(p.capacity - 1) / kEntriesPerSector + 1, sequence = index / sectors;
-  if (sequence < p.batch) prefetch_l2(p.pages_of(sequence).address((index - sequence * sectors) * kEntriesPerSector));
+  const int sectors = p.kv.page_size.divide(p.capacity - 1) / kEntriesPerSector + 1,
+            sequence = index / sectors;
+  if (sequence < p.batch)
+    prefetch_l2(p.pages_of(sequence).address((index - sequence * sectors) * kEntriesPerSector));
 }
 
 /// The pieces of one share. A whole warp makes it.
@@ -129,7 +130,8 @@ class Schedule {
     }
   }
 
-  // A share has at most one piece that continues a sequence, and one that leaves its own unfinished.
+  // A share has at most one piece that continues a sequence, and one that leaves its own
+  // unfinished.
   TK_DEVICE bool cut_by_share(int tiles, int begin, int& end, int& slot) const {
     end = min(limit() - base_, tiles);
     slot = begin > 0 ? share_ : end < tiles ? plan_.shares.value + share_ : -1;
@@ -147,7 +149,7 @@ class Schedule {
   const AttentionParams& p_;
   const SchedulePlan& plan_;
   const int share_;
-  int index_ = 0;       // The current sequence,
+  int index_ = 0;   // The current sequence,
   int base_ = 0;    // and its first tile on the line.
   int cursor_ = 0;  // The next tile to hand out.
   int size_ = 0;    // Of a share.
@@ -157,7 +159,8 @@ class Schedule {
 TK_DEVICE MergeJob find_merge_job(const AttentionParams& p, const SchedulePlan& plan, int index) {
   if (!plan.by_length) return Schedule(p, plan, index).merge_job();
   const int tiles = plan.tiles_of(p.sequence(index)), first_slot = index * p.layout.max_pieces;
-  return {index, ceil_div(tiles, plan.piece_size(p.layout, tiles)), first_slot, first_slot + 1, 0, 1};
+  return {index, ceil_div(tiles, plan.piece_size(p.layout, tiles)), first_slot, first_slot + 1, 0,
+          1};
 }
 
 }  // namespace tvm_kernels::cuda

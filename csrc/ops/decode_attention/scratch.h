@@ -35,7 +35,8 @@ struct ScratchLayout {
     s.max_shares = std::max<int64_t>(std::min(kWorkers / kv_heads, kFloats / slot_floats), 1);
     s.least_piece = std::clamp<int64_t>(64 * (s.slot_rows / kv_heads), 256, 1024);
     s.piece_limit = std::max<int64_t>(kWorkersPerSequence / kv_heads, 4);
-    s.max_pieces = std::clamp<int64_t>(ceil_div<int64_t>(capacity, s.least_piece), 1, s.piece_limit);
+    s.max_pieces =
+        std::clamp<int64_t>(ceil_div<int64_t>(capacity, s.least_piece), 1, s.piece_limit);
     s.slots = !batch_invariant ? 2 * s.max_shares : s.max_pieces > 1 ? batch * s.max_pieces : 0;
     return s;
   }
@@ -52,9 +53,7 @@ struct ScratchLayout {
   TK_INLINE float* lse(char* scratch, int64_t slot, int64_t row) const {
     return output(scratch, slots, 0) + slot * slot_rows + row;
   }
-  int64_t bytes() const {
-    return slots * slot_rows * (head_size + 1) * sizeof(float);
-  }
+  int64_t bytes() const { return slots * slot_rows * (head_size + 1) * sizeof(float); }
 };
 
 }  // namespace tvm_kernels

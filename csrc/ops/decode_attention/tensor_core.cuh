@@ -12,17 +12,16 @@
 
 namespace tvm_kernels::cuda {
 
-constexpr int kMaxRingWarps = 4;
+constexpr int kMaxWarps = 8, kMaxRingWarps = 4;
 
-/// A multiprocessor holds one block, so that no carve-out of shared memory left by an earlier kernel
-/// can push part of the grid into a second wave. threadIdx.y runs over the warps that share a ring
-/// and divide its query rows, and threadIdx.z over rings. A ring is a worker on one unit: a KV head,
-/// and as many of its rows as those warps hold.
+/// A multiprocessor holds one block, so that no carve-out of shared memory left by an earlier
+/// kernel can push part of the grid into a second wave. threadIdx.y runs over the warps that share
+/// a ring and divide its query rows, and threadIdx.z over rings. A ring is a worker on one unit: a
+/// KV head, and as many of its rows as those warps hold.
 struct TensorCorePlan {
   SchedulePlan schedule;
   RingPlan ring;
   Divisor units, units_per_head;
-  Divisor neighbours;  ///< Consecutive workers in one block, which read the same pages together.
   int ring_bytes;
   bool has_aligned_queries;  ///< For loads of two channels.
 };
@@ -38,8 +37,13 @@ class WarpAttention {
  public:
   using Ring = KvRing<kHeadSize * sizeof(T)>;
 
-  TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row, bool has_aligned_queries)
-      : p_(p), piece_(piece), head_(head), first_row_(first_row), seen_by_all_(p.seen_by_all(piece.sequence)) {
+  TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row,
+                          bool has_aligned_queries)
+      : p_(p),
+        piece_(piece),
+        head_(head),
+        first_row_(first_row),
+        seen_by_all_(p.seen_by_all(piece.sequence)) {
     fill(reference_, -FLT_MAX);
     load_queries(has_aligned_queries);
   }
@@ -57,7 +61,8 @@ class WarpAttention {
     scores.each([&](float& score, int, int j) { score *= factor_[j]; });
     const bool needs_mask = !seen_by_all_.holds(first_key, Ring::kTokens);
     if (__builtin_expect(needs_mask || p_.softcap > 0, 0)) {
-      if (p_.softcap > 0) scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
+      if (p_.softcap > 0)
+        scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
       if (needs_mask) mask(scores, first_key);
     }
     raise_references(scores);
@@ -92,7 +97,8 @@ class WarpAttention {
       float* target = staging + (row - first_row_) * kPitch;
       if (lane_index() < 4) target[kHeadSize] = lse;
 #pragma unroll
-      for (int i = 0; i < 2 * kChannelBlocks; ++i) target[channel_of(i)] = output_.at(i, j) * inverse;
+      for (int i = 0; i < 2 * kChannelBlocks; ++i)
+        target[channel_of(i)] = output_.at(i, j) * inverse;
     });
     __syncwarp();
 
@@ -101,9 +107,11 @@ class WarpAttention {
     for (int vector = lane_index(); vector < vectors; vector += kWarpSize) {
       const int own_row = vector / (kHeadSize / 8), column = vector % (kHeadSize / 8) * 8;
       const float* source = staging + own_row * kPitch;
-      Attended result{*reinterpret_cast<const Array<float, 8>*>(source + column), source[kHeadSize]};
+      Attended result{*reinterpret_cast<const Array<float, 8>*>(source + column),
+                      source[kHeadSize]};
       result.override(result.lse == -INFINITY, is_invalid);
-      if (column < p_.kv.head_size) FinalVector(p_, piece_.sequence.index, head_, first_row_ + own_row, column).store(result);
+      if (column < p_.kv.head_size)
+        FinalVector(p_, piece_.sequence.index, head_, first_row_ + own_row, column).store(result);
     }
   }
 
@@ -137,7 +145,9 @@ class WarpAttention {
       clear(queries_[n]);
       const char* source = q.address(first);
       if (__builtin_expect(!is_aligned, 0)) {
-        const auto at = [&](int i) { return *reinterpret_cast<const uint16*>(source + i * q.step); };
+        const auto at = [&](int i) {
+          return *reinterpret_cast<const uint16*>(source + i * q.step);
+        };
         each_pair([&](uint32& pair, int channel, bool inside) {
           if (inside) pair = at(channel) | uint32(at(channel + 1)) << 16;
         });
@@ -150,7 +160,9 @@ class WarpAttention {
     }
   }
 
-  TK_DEVICE static int channel_of(int i) { return kIsNarrow ? 16 * (i / 2) + lane_index() / 4 * 2 + i % 2 : Output::row(i); }
+  TK_DEVICE static int channel_of(int i) {
+    return kIsNarrow ? 16 * (i / 2) + lane_index() / 4 * 2 + i % 2 : Output::row(i);
+  }
 
   // `f(j, row, lse, inverse_sum)` for this lane's columns, which are query rows.
   template <class F>
@@ -159,7 +171,9 @@ class WarpAttention {
 #pragma unroll
     for (int j = 0; j < 2 * kRowTiles; ++j) {
       const int row = first_row_ + Output::column(j);
-      const float lse = is_invalid ? NAN : is_token(row) ? reference_[j] + log2f(sum[j]) : -INFINITY;
+      const float lse = is_invalid      ? NAN
+                        : is_token(row) ? reference_[j] + log2f(sum[j])
+                                        : -INFINITY;
       if (row < p_.rows) f(j, row, lse, fast_reciprocal(rounded_sum_.at(0, j)));
     }
   }
@@ -288,11 +302,8 @@ class WarpAttention {
   PerColumn exact_sum_{};
 };
 
-/// The most warps whose registers a multiprocessor holds.
-constexpr int most_warps(int head_size, int row_tiles) { return head_size * row_tiles <= 128 ? 12 : 8; }
-
 template <class T, int kHeadSize, int kRowTiles>
-__global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     tensor_core_kernel(const __grid_constant__ AttentionParams p,
                        const __grid_constant__ TensorCorePlan plan) {
   using Attention = WarpAttention<T, kHeadSize, kRowTiles>;
@@ -300,50 +311,44 @@ __global__ void __launch_bounds__(most_warps(kHeadSize, kRowTiles) * kWarpSize, 
   extern __shared__ __align__(128) char rings[];
   char* memory = rings + threadIdx.z * plan.ring_bytes;
   // The first shares, which alone have work when sequences are short, lie in different blocks.
-  const int round = plan.neighbours.divide(threadIdx.z);
-  const int worker = (round * (gridDim.x - 1) + blockIdx.x) * plan.neighbours.value + threadIdx.z;
+  const int worker = threadIdx.z * gridDim.x + blockIdx.x;
   const int share = plan.units.divide(worker), unit = worker - share * plan.units.value;
   const int head = plan.units_per_head.divide(unit);
   const int warp = (unit - head * plan.units_per_head.value) * blockDim.y + threadIdx.y;
   prefetch_indices(p);
   if (share >= plan.schedule.shares.value) return;
-  STAMP(worker, 0)
-  STAMP(worker, 1)
   wait_for_previous_kernel();
   release_next_kernel();
-  STAMP(worker, 2)
 
   Schedule schedule(p, plan.schedule, share);
   for (Piece piece; schedule.next(piece);) {
-    STAMP(worker, 3)
     Ring ring(p, plan.ring, piece, head, shared_address(memory));
     Attention attention(p, piece, head, warp * 8 * kRowTiles, plan.has_aligned_queries);
     ring.start();
-    STAMP(worker, 4)
     attention.prepare_queries();
 #pragma unroll 1
     for (int key = piece.begin; key < piece.end; key += Ring::kTokens) {
       typename Ring::Matrix k, v;
       ring.advance(k, v);
-      if (key == piece.begin) STAMP(worker, 5)
       attention.attend(key, k, v);
     }
-    STAMP(worker, 6)
     const bool is_invalid = ring.met_bad_page() || !piece.sequence.is_valid;
     if (piece.slot >= 0) {
       attention.store_partial(is_invalid);
     } else {
       Ring::sync();
-      attention.store_final(reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles), is_invalid);
+      attention.store_final(
+          reinterpret_cast<float*>(memory) + threadIdx.y * staging_floats(kHeadSize, kRowTiles),
+          is_invalid);
     }
     Ring::sync();
-    STAMP(worker, 7)
   }
 }
 
 using TensorCoreKernel = void (*)(AttentionParams, TensorCorePlan);
 
-/// The kernel for a padded head size. Each cache type has a file of its own, to compile in parallel.
+/// The kernel for a padded head size. Each cache type has a file of its own, to compile in
+/// parallel.
 template <class T>
 TensorCoreKernel select_tensor_core_kernel(int head_size, int row_tiles) {
   const bool two = row_tiles == 2;

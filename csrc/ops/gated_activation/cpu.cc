@@ -34,7 +34,8 @@ template <>
 void run<kIsa>(const ActivationParams& p) {
   const bool packed = all_have(p.y.dtype, p.up) && are_contiguous(p.gate, p.up, p.y);
   with_access(packed, p.y.dtype, [&]<class Access>(Access) {
-    const auto tiles = with_activation_kind(p.activation, []<class Kind>(Kind) { return &run_tiles<Access, Kind::value>; });
+    const auto tiles = with_activation_kind(
+        p.activation, []<class Kind>(Kind) { return &run_tiles<Access, Kind::value>; });
     parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) { tiles(p, begin, end); });
   });
 }

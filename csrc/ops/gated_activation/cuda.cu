@@ -47,7 +47,8 @@ void run(const Params& p, const Launcher& launcher) {
   };
   const DType dtype = p.up ? wider(p.y.dtype, p.up.dtype) : p.y.dtype;
   with_best_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
-    const auto kernel = with_activation_kind(p.activation, []<class Kind>(Kind) { return activation_kernel<Access, Kind::value>; });
+    const auto kernel = with_activation_kind(
+        p.activation, []<class Kind>(Kind) { return activation_kernel<Access, Kind::value>; });
     launcher.launch(
         kernel, elementwise_shape(p.rows, Access::kSize),
         [] { return concat("activation<", Access::kName, ">"); }, p, access,

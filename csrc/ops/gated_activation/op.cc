@@ -8,8 +8,10 @@ namespace {
 void gated_activation(Call& call) {
   constexpr const char* kLikeGate = "the shape of gate";
   const Tensor& gate = call.input("gate").dtype(kActivations);
-  const Tensor& up = call.optional_input("up").dtype(addable_to(gate.dtype())).shape(gate.shape(), kLikeGate);
-  const Tensor& out = call.output("out").dtype(gate.dtype(), "the dtype of gate").shape(gate.shape(), kLikeGate);
+  const Tensor& up =
+      call.optional_input("up").dtype(addable_to(gate.dtype())).shape(gate.shape(), kLikeGate);
+  const Tensor& out =
+      call.output("out").dtype(gate.dtype(), "the dtype of gate").shape(gate.shape(), kLikeGate);
   ActivationParams p{};
   p.activation = Activation(call.choice("activation", {"silu", "gelu", "gelu_tanh"}));
   p.stepwise = read_stepwise(call);

@@ -44,7 +44,8 @@ TK_INLINE V activate(V x) {
   } else {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
     constexpr float kLinear = -kLog2E * 1.59576912f, kCubic = kLinear * 0.044715f;
-    const V exponent = kKind == Activation::kSilu ? x * -kLog2E : x * Math::multiply_add(x * x, kCubic, kLinear);
+    const V exponent =
+        kKind == Activation::kSilu ? x * -kLog2E : x * Math::multiply_add(x * x, kCubic, kLinear);
     return x * Math::reciprocal(1 + Math::exp2(exponent));
   }
 }

@@ -23,7 +23,8 @@ template <class Access>
 template <>
 void run<kIsa>(const MergeParams& p) {
   with_access(are_contiguous(p.o_a, p.o_b, p.out), p.out.dtype, [&]<class Access>(Access) {
-    parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) { run_rows<Access>(p, begin, end); });
+    parallel_for(p.cpu_work(),
+                 [&](int64_t begin, int64_t end) { run_rows<Access>(p, begin, end); });
   });
 }
 

@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(kThreads)
   wait_for_previous_kernel();
   release_next_kernel();
 
-  const auto read = [&](const Row& row) { return is_live ? load_float(row.data, DType::kFloat32) : 0; };
+  const auto read = [&](const Row& row) {
+    return is_live ? load_float(row.data, DType::kFloat32) : 0;
+  };
   const float first = read(lse_a), second = read(lse_b);
   for (int64_t column = threadIdx.x * Access::kSize; is_live && column < p.rows.width;
        column += blockDim.x * Access::kSize) {
@@ -37,15 +39,18 @@ __global__ void __launch_bounds__(kThreads)
     access.store(out, column, w.has_b ? from_a + own_b * w.b : from_a);
   }
   __syncwarp();
-  if (is_live && threadIdx.x == 0) *reinterpret_cast<float*>(lse.data) = MergeWeights(first, second).lse;
+  if (is_live && threadIdx.x == 0)
+    *reinterpret_cast<float*>(lse.data) = MergeWeights(first, second).lse;
 }
 
 template <class Access>
 void launch(const MergeParams& p, Access access, const Launcher& launcher) {
   const int64_t vectors = ceil_div<int64_t>(p.rows.width, Access::kSize);
   const int threads = std::bit_ceil<unsigned>(std::clamp<int64_t>(vectors, 1, kWarpSize));
-  const LaunchShape shape{ceil_div<int64_t>(p.rows.count, kThreads / threads), threads, kThreads / threads};
-  launcher.launch(merge_kernel<Access>, shape, [] { return concat("rows<", Access::kName, ">"); }, p, access);
+  const LaunchShape shape{ceil_div<int64_t>(p.rows.count, kThreads / threads), threads,
+                          kThreads / threads};
+  launcher.launch(
+      merge_kernel<Access>, shape, [] { return concat("rows<", Access::kName, ">"); }, p, access);
 }
 
 }  // namespace
@@ -55,7 +60,8 @@ void run(const MergeParams& p, const Launcher& launcher) {
   const auto is_aligned = [&](int elements) {
     return p.rows.width % elements == 0 && hold_vectors(elements, p.o_a, p.o_b, p.out);
   };
-  with_best_access(p.out.dtype, p.rows.width, is_aligned, [&](auto access) { launch(p, access, launcher); });
+  with_best_access(p.out.dtype, p.rows.width, is_aligned,
+                   [&](auto access) { launch(p, access, launcher); });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,4 +1,5 @@
-// Each pass reads the row again, from cache. Only the last one writes, so any output may be any input.
+// Each pass reads the row again, from cache. Only the last one writes, so any output may be any
+// input.
 #include <cfloat>
 
 #include "cpu/row_sum.h"
@@ -55,7 +56,8 @@ class RowNorm {
     Floats largest{};
     each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
       const Floats v = normalized(access, column, hidden(access, column));
-      largest = larger_magnitude(largest, magnitude(access.within_row(smoothed(access, column, v))));
+      largest =
+          larger_magnitude(largest, magnitude(access.within_row(smoothed(access, column, v))));
     });
     const float scale = fold(largest, larger_magnitude) / largest_quantized(quant);
     return scale < FLT_MIN ? FLT_MIN : scale;
@@ -95,7 +97,9 @@ class RowNorm {
   }
 
   TK_INLINE Floats modulated(auto access, int64_t column, Floats v) const {
-    if (bias_) v = (rounds_norm_ ? access.round(v, result_dtype_) : v) + access.load_parameter(bias_, column);
+    if (bias_)
+      v = (rounds_norm_ ? access.round(v, result_dtype_) : v) +
+          access.load_parameter(bias_, column);
     if (stepwise_) v = access.round(v, result_dtype_);
     if (multiplier_) {
       const Floats factor = access.load_parameter(multiplier_, column) + multiplier_offset_;
@@ -134,7 +138,8 @@ class RowNorm {
 };
 
 template <class Norm, class Format>
-TK_INLINE void quantize_row(const NormParams& p, const Norm& norm, Format format, const Row& scales) {
+TK_INLINE void quantize_row(const NormParams& p, const Norm& norm, Format format,
+                            const Row& scales) {
   if (!scales) {
     const float scale = p.static_scale ? read<float>(p.static_scale.data) : p.fixed_scale;
     return norm.store_quantized(format, 0, p.rows.width, scale);

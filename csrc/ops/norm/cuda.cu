@@ -31,15 +31,17 @@ std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device
   const int64_t waves = 2 * p.rows.count * row_vectors / device.resident_threads();
   int vectors = waves == 0 ? 1 : waves < 8 || p.addend ? 2 : 4;
   while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
-  vectors = TUNE("vectors", vectors);
   if (vectors == 4 && row_vectors <= 3 * kWarpSize) vectors = 2;
   // A load should cover a whole cache line, and a group must lie in one vector of each thread.
   if (row_vectors < 2 * std::max(8, p.group_size / elements)) vectors = 1;
-  // Several small blocks on a multiprocessor hide each other's reductions, but a cluster has a cost.
+  // Several small blocks on a multiprocessor hide each other's reductions, but a cluster has a
+  // cost.
   int cluster_log2 = 0;
-  const int most_threads = row_vectors <= vectors * TUNE("single", 512) ? kMaxBlockThreads : TUNE("threads", 256);
-  while ((1 << cluster_log2) < max_cluster && row_vectors > (vectors * most_threads << cluster_log2)) ++cluster_log2;
-  RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, TUNE("block", 128), device);
+  const int most_threads = row_vectors <= vectors * 512 ? kMaxBlockThreads : 256;
+  while ((1 << cluster_log2) < max_cluster &&
+         row_vectors > (vectors * most_threads << cluster_log2))
+    ++cluster_log2;
+  RowPlan plan = plan_team(row_vectors, vectors, cluster_log2, device);
   plan.rows_ahead = rows_ahead(p.rows.width * (p.x.step + p.addend.step), device);
   return plan;
 }
@@ -59,15 +61,18 @@ void run(const Params& p, const Launcher& launcher) {
     if (const auto plan = plan_resident(p, elements, launcher.device())) {
       return with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
         const auto variant = [&] {
-          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p), packed && is_usual(p, *plan) ? ", usual>" : ">");
+          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ",
+                        family_name(p), packed && is_usual(p, *plan) ? ", usual>" : ">");
         };
-        launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count), variant, p, *plan);
+        launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count),
+                        variant, p, *plan);
       });
     }
   }
   const bool is_modulated = p.family == NormFamily::kModulated;
   launcher.launch(
-      is_modulated ? walking_kernel<true> : walking_kernel<false>, WalkingTeam::shape(p.rows.count, p.rows.width),
+      is_modulated ? walking_kernel<true> : walking_kernel<false>,
+      WalkingTeam::shape(p.rows.count, p.rows.width),
       [&] { return is_modulated ? "walking<modulated>" : "walking<rms>"; }, p);
 }
 

@@ -55,7 +55,8 @@ void check_quantization(const Arrays& a, std::optional<int64_t> group_size,
     return;
   }
   const int64_t width = a.x.size(-1);
-  a.y.dtype(p.quant == DType::kInt8 ? DTypeSet(p.quant) : DTypeSet{p.quant, DType::kUInt8}, "quant");
+  a.y.dtype(p.quant == DType::kInt8 ? DTypeSet(p.quant) : DTypeSet{p.quant, DType::kUInt8},
+            "quant");
   a.smooth_scale.dtype(DType::kFloat32).shape(Shape{width}, kLastAxis);
   a.unquantized.dtype(p.result_dtype, "out_dtype, or the dtype of x").shape(a.x.shape(), kLikeX);
 
@@ -75,7 +76,8 @@ void check_quantization(const Arrays& a, std::optional<int64_t> group_size,
     return;
   }
   if (group_size) {
-    if ((*group_size != 32 && *group_size != 64 && *group_size != 128) || width % *group_size != 0) {
+    if ((*group_size != 32 && *group_size != 64 && *group_size != 128) ||
+        width % *group_size != 0) {
       value_error("group_size is ", *group_size, ", expected 32, 64 or 128, dividing ", width, " (",
                   kLastAxis, ")");
     }

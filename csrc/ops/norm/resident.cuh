@@ -33,7 +33,8 @@ class ResidentNorm {
           if (row) prefetch_l2(row.address(column));
         };
         prefetch(p_.weight);
-        if (kQuant) prefetch(p_.smooth_scale), prefetch({p_.static_scale.data, 0, p_.static_scale.dtype});
+        if (kQuant)
+          prefetch(p_.smooth_scale), prefetch({p_.static_scale.data, 0, p_.static_scale.dtype});
         if (kModulated) prefetch(p_.gate), prefetch(p_.multiplier), prefetch(p_.shift);
       });
     }
@@ -51,15 +52,18 @@ class ResidentNorm {
 
     if constexpr (kAdd && kModulated) {
       team_.each([&](int k, int column) {
-        const Floats sum = gated_sum(p_, access, hidden(k), access.widen(addend[k], addend_.dtype), [&] {
-          const Row row = p_.gate[at_];
-          return (kVectors < 4 ? gate[k] : Operand(access, row, column)).get(access, row, column);
-        });
+        const Floats sum =
+            gated_sum(p_, access, hidden(k), access.widen(addend[k], addend_.dtype), [&] {
+              const Row row = p_.gate[at_];
+              return (kVectors < 4 ? gate[k] : Operand(access, row, column))
+                  .get(access, row, column);
+            });
         h_[k] = access.narrow(sum, p_.hidden_dtype);
       });
     } else if constexpr (kAdd) {
 #pragma unroll
-      for (int k = 0; k < kVectors; ++k) h_[k] = access.add(h_[k], x_.dtype, addend[k], addend_.dtype);
+      for (int k = 0; k < kVectors; ++k)
+        h_[k] = access.add(h_[k], x_.dtype, addend[k], addend_.dtype);
     }
     if (!kHasRoom) start_operands();
   }
@@ -80,19 +84,26 @@ class ResidentNorm {
   }
 
   TK_DEVICE void store() {
-    const Row result = kQuant ? p_.unquantized[at_] : y_, sum_out = p_.sum_out[at_], shifts = p_.shift[at_];
+    const Row result = kQuant ? p_.unquantized[at_] : y_, sum_out = p_.sum_out[at_],
+              shifts = p_.shift[at_];
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
       if constexpr (kModulated && !kSame<Access, Mixed>) {
         if (p_.stepwise && has_packed_modulation(p_)) {
           const Raw n = access.narrow(deviation(k) * inv_rms_, p_.result_dtype);
-          access.put(y_, column, modulate_packed<Access>(n, factor_[k].fetched(), kShiftIsEarly ? shift_[k].fetched() : access.fetch(shifts, column)));
+          access.put(y_, column,
+                     modulate_packed<Access>(
+                         n, factor_[k].fetched(),
+                         kShiftIsEarly ? shift_[k].fetched() : access.fetch(shifts, column)));
           if (kAdd) access.put(sum_out, column, h_[k]);
           return;
         }
       }
       const auto factor = [&] { return factor_[k].get(access, factor_row_, column); };
-      const auto shift = [&] { return (kShiftIsEarly ? shift_[k] : Operand(access, shifts, column)).get(access, shifts, column); };
+      const auto shift = [&] {
+        return (kShiftIsEarly ? shift_[k] : Operand(access, shifts, column))
+            .get(access, shifts, column);
+      };
       Floats v = normalize(p_, access, deviation(k), inv_rms_,
                            [&] { return kModulated ? access.load(p_.weight, column) : factor(); });
       if (kModulated) v = modulate(p_, access, v, column, factor, shift);
@@ -115,10 +126,12 @@ class ResidentNorm {
   static constexpr bool kShiftIsEarly = kModulated && kVectors < 4;
 
   TK_DEVICE Vectors fetch(const Row& row) const {
-    return team_.map_vectors([&](int column, bool holds) { return access.fetch(row, column, holds); });
+    return team_.map_vectors(
+        [&](int column, bool holds) { return access.fetch(row, column, holds); });
   }
   TK_DEVICE Operands start(const Row& row) const {
-    return team_.map_vectors([&](int column, bool holds) { return Operand(access, row, column, holds); });
+    return team_.map_vectors(
+        [&](int column, bool holds) { return Operand(access, row, column, holds); });
   }
   TK_DEVICE void start_operands() {
     factor_ = start(factor_row_);
@@ -146,7 +159,8 @@ class ResidentNorm {
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       const int column = team_.column(k);
-      if (p_.group_size) reciprocal = reciprocal_of(group_scale(p_, scales, z[k], column, team_.holds(k)));
+      if (p_.group_size)
+        reciprocal = reciprocal_of(group_scale(p_, scales, z[k], column, team_.holds(k)));
       if (team_.holds(k)) access.store_bytes(y_, column, quantize(z[k] * reciprocal, p_.quant));
     }
   }
@@ -161,15 +175,17 @@ class ResidentNorm {
   float mean_ = 0, inv_rms_, scale_;
 };
 
-/// The options that most calls have. A kernel that is compiled for them alone has half the branches,
-/// which are much of a small call's time. `f(option, value)` is called for each.
+/// The options that most calls have. A kernel that is compiled for them alone has half the
+/// branches, which are much of a small call's time. `f(option, value)` is called for each.
 template <class F>
-TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, NormFamily family, DType dtype, F f) {
+TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, NormFamily family,
+                                 DType dtype, F f) {
   const auto absent = [&](auto&... rows) { (f(rows.dtype, DType::kNone), ...); };
   const auto packed = [&](auto&... rows) { ((f(rows.dtype, dtype), f(rows.step, 2)), ...); };
   if (vectors < 4) f(plan.cluster_log2, 0);
   absent(p.inv_rms);
-  if (family == NormFamily::kModulated) return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
+  if (family == NormFamily::kModulated)
+    return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
   packed(p.weight);
   if (family == NormFamily::kPlain) return;
   absent(p.smooth_scale, p.unquantized);
@@ -178,14 +194,16 @@ TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, Norm
 
 inline bool is_usual(NormParams p, RowPlan plan) {
   bool usual = true;
-  each_usual_option(p, plan, plan.vectors, p.family, p.result_dtype, [&](auto option, auto value) { usual &= option == value; });
+  each_usual_option(p, plan, plan.vectors, p.family, p.result_dtype,
+                    [&](auto option, auto value) { usual &= option == value; });
   return usual;
 }
 
 template <class Access, int kVectors, NormFamily kFamily, bool kAdd, bool kUsual>
 __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
   if constexpr (kUsual) {
-    each_usual_option(p, plan, kVectors, kFamily, Access::kDType, [](auto& option, auto value) { option = value; });
+    each_usual_option(p, plan, kVectors, kFamily, Access::kDType,
+                      [](auto& option, auto value) { option = value; });
   }
   ResidentNorm<Access, kVectors, kFamily, kAdd> norm(p, plan);
   norm.prefetch();
@@ -204,8 +222,9 @@ ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) 
   return with_family(p, [&]<class Family, class Add>(Family, Add) {
     const auto with_vectors = [&]<int kVectors>() {
       constexpr bool kHasUsual = !kSame<Access, Mixed>;
-      return is_usual(p, plan) ? resident_kernel<Access, kVectors, Family::value, Add::value, kHasUsual>
-                                         : resident_kernel<Access, kVectors, Family::value, Add::value, false>;
+      return is_usual(p, plan)
+                 ? resident_kernel<Access, kVectors, Family::value, Add::value, kHasUsual>
+                 : resident_kernel<Access, kVectors, Family::value, Add::value, false>;
     };
     return plan.vectors == 1   ? with_vectors.template operator()<1>()
            : plan.vectors == 2 ? with_vectors.template operator()<2>()
@@ -213,8 +232,10 @@ ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) 
   });
 }
 
-extern template ResidentKernel select_resident_kernel<Packed<float16>>(const NormParams&, const RowPlan&);
-extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&, const RowPlan&);
+extern template ResidentKernel select_resident_kernel<Packed<float16>>(const NormParams&,
+                                                                       const RowPlan&);
+extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&,
+                                                                        const RowPlan&);
 extern template ResidentKernel select_resident_kernel<Mixed>(const NormParams&, const RowPlan&);
 
 }  // namespace tvm_kernels::cuda

@@ -35,7 +35,8 @@ TK_DEVICE Floats normalize(const NormParams& p, Access access, Floats v, float i
 template <class Access, class Multiplier, class Shift, class Floats = typename Access::Floats>
 TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, int64_t column,
                           Multiplier multiplier, Shift shift) {
-  if (p.bias) v = (p.rounds_norm ? access.round(v, p.result_dtype) : v) + access.load(p.bias, column);
+  if (p.bias)
+    v = (p.rounds_norm ? access.round(v, p.result_dtype) : v) + access.load(p.bias, column);
   if (p.stepwise) v = access.round(v, p.result_dtype);
   if (p.multiplier) {
     const Floats factor = multiplier() + p.multiplier_offset;
@@ -57,7 +58,9 @@ TK_DEVICE bool has_packed_modulation(const NormParams& p) {
 template <class Access>
 TK_DEVICE Raw modulate_packed(const Raw& n, const Raw& multiplier, const Raw& shift) {
   const Raw ones = Access::narrow(filled<typename Access::Floats>(1), Access::kDType);
-  const auto add = [](const Raw& a, const Raw& b) { return Access::add(a, Access::kDType, b, Access::kDType); };
+  const auto add = [](const Raw& a, const Raw& b) {
+    return Access::add(a, Access::kDType, b, Access::kDType);
+  };
   return add(Access::multiply(n, add(multiplier, ones)), shift);
 }
 
@@ -65,7 +68,8 @@ TK_DEVICE Raw modulate_packed(const Raw& n, const Raw& multiplier, const Raw& sh
 template <class Access, class Floats = typename Access::Floats>
 TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t column) {
   if (p.stepwise) v = access.round(v, p.result_dtype);
-  if (p.smooth_scale) v *= access.load({p.smooth_scale.data, p.smooth_scale.step, DType::kFloat32}, column);
+  if (p.smooth_scale)
+    v *= access.load({p.smooth_scale.data, p.smooth_scale.step, DType::kFloat32}, column);
   return v;
 }
 

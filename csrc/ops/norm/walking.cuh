@@ -25,25 +25,30 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
     const Floats x = access.load(p.x[at], column);
     if (!p.addend) return x;
     const Floats addend = access.load(p.addend[at], column);
-    return access.round(kModulated ? gated_sum(p, access, x, addend, lazily(p.gate, column)) : x + addend,
-                        p.hidden_dtype);
+    return access.round(
+        kModulated ? gated_sum(p, access, x, addend, lazily(p.gate, column)) : x + addend,
+        p.hidden_dtype);
   };
   const auto total = [&](int64_t column) { return fold(hidden(column), Sum{}); };
   const float mean = kModulated && p.centered ? mean_of(p, team.sum(total)) : 0;
   const auto deviation = [&](const Floats& h, int64_t column) {
     return kModulated ? access.within_row(h - mean, column) : h;
   };
-  const auto squares = [&](int64_t column) { return sum_of_squares(deviation(hidden(column), column)); };
+  const auto squares = [&](int64_t column) {
+    return sum_of_squares(deviation(hidden(column), column));
+  };
   const float inv_rms = inverse_rms(team.sum(squares), p.inverse_width, p.eps);
   const auto normalized = [&](const Floats& h, int64_t column) {
-    return normalize(p, access, deviation(h, column), inv_rms, [&] { return access.load(p.weight, column); });
+    return normalize(p, access, deviation(h, column), inv_rms,
+                     [&] { return access.load(p.weight, column); });
   };
 
   const bool is_quantized = !kModulated && p.family == NormFamily::kQuantized;
   float scale = static_scale(p);
   if (is_quantized && has_row_scale(p)) {
     const auto largest = [&](int64_t column) {
-      return largest_magnitude(access.within_row(smooth(p, access, normalized(hidden(column), column), column), column));
+      return largest_magnitude(
+          access.within_row(smooth(p, access, normalized(hidden(column), column), column), column));
     };
     scale = scale_for(team.max(largest), p.quant);
   }
@@ -53,7 +58,8 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
     if (inside) {
       const Floats h = hidden(column);
       Floats v = normalized(h, column);
-      if (kModulated) v = modulate(p, access, v, column, lazily(p.multiplier, column), lazily(p.shift, column));
+      if (kModulated)
+        v = modulate(p, access, v, column, lazily(p.multiplier, column), lazily(p.shift, column));
       if (is_quantized) z = smooth(p, access, v, column);
       if (const Rows& to = is_quantized ? p.unquantized : p.y) access.store(to[at], column, v);
       if (p.sum_out) access.store(p.sum_out[at], column, h);

@@ -13,7 +13,8 @@ template <class Access>
     const Floats row_gate = gate.step == 0 ? splat(Strided{1}.load(gate, 0)[0]) : Floats{};
     each_vector(Access{}, first, last, [&](auto access, int64_t column) {
       // The library is compiled without contraction, so the product is rounded before the sum.
-      Floats product = access.load(update, column) * (gate.step == 0 ? row_gate : access.load_parameter(gate, column));
+      Floats product = access.load(update, column) *
+                       (gate.step == 0 ? row_gate : access.load_parameter(gate, column));
       if (product_dtype != DType::kFloat32) product = access.round(product, product_dtype);
       access.store(y, column, access.load(residual, column) + product);
     });
@@ -27,7 +28,8 @@ void run<kIsa>(const GateParams& p) {
   const bool packed = all_have(p.y.dtype, p.update) && are_contiguous(p.residual, p.update, p.y) &&
                       (p.gate.step == 0 || are_contiguous(p.gate));
   with_access(packed, p.y.dtype, [&]<class Access>(Access) {
-    parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) { run_tiles<Access>(p, begin, end); });
+    parallel_for(p.cpu_work(),
+                 [&](int64_t begin, int64_t end) { run_tiles<Access>(p, begin, end); });
   });
 }
 

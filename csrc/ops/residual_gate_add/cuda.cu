@@ -42,12 +42,13 @@ void run(const Params& p, const Launcher& launcher) {
     return p.rows.width % elements == 0 && hold_vectors(elements, p.residual, p.update, p.y) &&
            hold_vectors_or_scalars(elements, p.gate);
   };
-  with_best_access(wider(p.y.dtype, p.update.dtype), p.rows.width, is_aligned, [&]<class Access>(Access access) {
-    launcher.launch(
-        gate_kernel<Access>, elementwise_shape(p.rows, Access::kSize),
-        [] { return concat("gate<", Access::kName, ">"); }, p, access,
-        launcher.device().prefetching_blocks(kElementwiseThreads));
-  });
+  with_best_access(wider(p.y.dtype, p.update.dtype), p.rows.width, is_aligned,
+                   [&]<class Access>(Access access) {
+                     launcher.launch(
+                         gate_kernel<Access>, elementwise_shape(p.rows, Access::kSize),
+                         [] { return concat("gate<", Access::kName, ">"); }, p, access,
+                         launcher.device().prefetching_blocks(kElementwiseThreads));
+                   });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,4 +1,5 @@
-// The heads that are normalised together go through a buffer of floats, so the output may be the input.
+// The heads that are normalised together go through a buffer of floats, so the output may be the
+// input.
 #include <vector>
 
 #include "cpu/row_sum.h"
@@ -21,28 +22,35 @@ TK_INLINE Floats interleave(Floats a, Floats b) {
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
-Row row_of(float* values) { return {reinterpret_cast<char*>(values), sizeof(float), DType::kFloat32}; }
+Row row_of(float* values) {
+  return {reinterpret_cast<char*>(values), sizeof(float), DType::kFloat32};
+}
 
 template <class Access>
 TK_INLINE void normalize(const RopeParams& p, const HeadStream& stream, float* values) {
   const Row row = row_of(values), weight = stream.norm_weight;
   const DType dtype = stream.x.dtype;
   const int64_t width = stream.norm_heads * p.tokens.width;
-  const auto load = [&](auto access, int64_t column) { return access.load_as(Float32{}, row, column); };
+  const auto load = [&](auto access, int64_t column) {
+    return access.load_as(Float32{}, row, column);
+  };
   const float inv_rms = inverse_rms(Access{}, width, p.eps, load);
   each_vector(Access{}, 0, width, [&](auto access, int64_t column) {
     Floats v = load(access, column) * inv_rms;
     if (p.norm_is_stepwise) v = access.round(v, dtype);
-    access.store_as(Float32{}, row, column, access.round(v * access.load_parameter(weight, column), dtype));
+    access.store_as(Float32{}, row, column,
+                    access.round(v * access.load_parameter(weight, column), dtype));
   });
 }
 
 template <class Access>
-TK_INLINE void rotate(const RopeParams& p, const HeadStream& stream, RopeParams::Angles angles, float* head) {
+TK_INLINE void rotate(const RopeParams& p, const HeadStream& stream, RopeParams::Angles angles,
+                      float* head) {
   const Row first = row_of(head), second = row_of(head + stream.pairs);
   each_vector(Access{}, 0, stream.pairs, [&](auto access, int64_t pair) {
     const auto turn = [&](Floats& a, Floats& b) {
-      p.rotate(a, b, access.load_parameter(angles.cos, pair), access.load_parameter(angles.sin, pair),
+      p.rotate(a, b, access.load_parameter(angles.cos, pair),
+               access.load_parameter(angles.sin, pair),
                [&](Floats v) { return access.round(v, stream.x.dtype); });
     };
     if (p.interleaved) {
@@ -57,7 +65,8 @@ TK_INLINE void rotate(const RopeParams& p, const HeadStream& stream, RopeParams:
       write(at, interleave<0>(a, b));
       write(at + kLanes, interleave<kLanes / 2>(a, b));
     } else {
-      Floats a = access.load_as(Float32{}, first, pair), b = access.load_as(Float32{}, second, pair);
+      Floats a = access.load_as(Float32{}, first, pair),
+             b = access.load_as(Float32{}, second, pair);
       turn(a, b);
       access.store_as(Float32{}, first, pair, a);
       access.store_as(Float32{}, second, pair, b);
@@ -66,7 +75,8 @@ TK_INLINE void rotate(const RopeParams& p, const HeadStream& stream, RopeParams:
 }
 
 template <class Access>
-TK_INLINE void store(const RopeParams& p, const HeadStream& stream, const RowIndex& at, int64_t slot, int head, float* values) {
+TK_INLINE void store(const RopeParams& p, const HeadStream& stream, const RowIndex& at,
+                     int64_t slot, int head, float* values) {
   const auto each = [&](auto f) {
     each_vector(Access{}, 0, p.tokens.width, [&](auto access, int64_t column) {
       f(access, column, access.load_as(Float32{}, row_of(values), column));
@@ -86,7 +96,8 @@ TK_INLINE void store(const RopeParams& p, const HeadStream& stream, const RowInd
 }
 
 template <class Access>
-[[gnu::flatten]] void run_token(const RopeParams& p, const HeadStream& stream, const RowIndex& at, float* buffer) {
+[[gnu::flatten]] void run_token(const RopeParams& p, const HeadStream& stream, const RowIndex& at,
+                                float* buffer) {
   const int64_t size = p.tokens.width, slot = p.slots ? read_index(p.slots[at], 0) : 0;
   const int64_t position = p.positions ? read_index(p.positions[at], 0) : 0;
   if (stream.target != HeadStream::kArray && slot < 0) return;
@@ -119,7 +130,8 @@ void run<kIsa>(const RopeParams& p) {
     parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) {
       std::vector<float> buffer(floats);
       for (int64_t token = begin; token < end; ++token) {
-        for (int i = 0; i < p.stream_count; ++i) run_token<Access>(p, p.streams[i], p.tokens.locate(token), buffer.data());
+        for (int i = 0; i < p.stream_count; ++i)
+          run_token<Access>(p, p.streams[i], p.tokens.locate(token), buffer.data());
       }
     });
   });

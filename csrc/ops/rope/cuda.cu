@@ -10,7 +10,9 @@ namespace {
 
 using Params = RopeParams;
 
-std::span<const HeadStream> streams_of(const Params& p) { return {p.streams, size_t(p.stream_count)}; }
+std::span<const HeadStream> streams_of(const Params& p) {
+  return {p.streams, size_t(p.stream_count)};
+}
 
 int most_norm_heads(const Params& p) {
   return std::ranges::max_element(streams_of(p), {}, &HeadStream::norm_heads)->norm_heads;
@@ -38,13 +40,18 @@ bool fits_resident(const Params& p, int elements) {
     return hold_vectors(elements, array) && ((array.head_stride | position_stride) & mask) == 0;
   };
   const auto fits = [&](const HeadStream& stream) {
-    if (stream.pairs % elements != 0 || !holds(stream.x) || !hold_vectors(elements, stream.norm_weight)) return false;
+    if (stream.pairs % elements != 0 || !holds(stream.x) ||
+        !hold_vectors(elements, stream.norm_weight))
+      return false;
     // The sum's tree needs chunks that are nodes of it.
     const unsigned chunk = 2 * half_vectors(p, stream, elements) * elements;
-    const bool has_tree = std::has_single_bit(chunk) && chunk <= kSegment && (stream.norm_heads == 1 || p.tokens.width % chunk == 0);
+    const bool has_tree = std::has_single_bit(chunk) && chunk <= kSegment &&
+                          (stream.norm_heads == 1 || p.tokens.width % chunk == 0);
     const bool fits_warp = stream.norm_heads > 1 || head_threads(p, stream, elements) <= kWarpSize;
-    return (!stream.norm_weight || (has_tree && fits_warp)) && p.tokens.count * stream.heads < (1 << 30) &&
-           int64_t(team_heads(p, stream)) * head_threads(p, stream, elements) * 2 * elements <= kMaxNormWidth;
+    return (!stream.norm_weight || (has_tree && fits_warp)) &&
+           p.tokens.count * stream.heads < (1 << 30) &&
+           int64_t(team_heads(p, stream)) * head_threads(p, stream, elements) * 2 * elements <=
+               kMaxNormWidth;
   };
   const int cache_bytes = Row::vector_mask(p.kv.element_size, elements) + 1;
   return p.tokens.is_compact() && p.tokens.width % elements == 0 && holds(p.out) &&
@@ -56,23 +63,32 @@ bool fits_resident(const Params& p, int elements) {
 template <class Access>
 void launch_resident(const Params& p, const Launcher& launcher) {
   const Device& device = launcher.device();
-  const auto threads_of = [&](const HeadStream& stream) { return head_threads(p, stream, Access::kSize); };
+  const auto threads_of = [&](const HeadStream& stream) {
+    return head_threads(p, stream, Access::kSize);
+  };
   int heads = 0;
   for (const HeadStream& stream : streams_of(p)) heads += stream.heads;
   // Turns spread a thread's set-up over more heads, where that leaves the device full.
-  const bool is_large = p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
+  const bool is_large =
+      p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
   const auto turns_of = [&](const HeadStream& stream) {
-    int turns = is_large ? std::gcd(stream.heads, TUNE("turns", 4)) : 1;
+    const int turns = is_large ? std::gcd(stream.heads, kMaxTurns) : 1;
     // Each turn of a norm across heads is at least two whole warps of the sum's tree.
-    while (team_heads(p, stream) > 1 && turns > 1 && (stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1)) turns /= 2;
-    return turns;
+    const bool splits_tree =
+        stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;
+    return team_heads(p, stream) > 1 && splits_tree ? 1 : turns;
   };
-  const auto beside_of = [&](const HeadStream& stream) { return std::max(team_heads(p, stream) / turns_of(stream), 1); };
+  const auto beside_of = [&](const HeadStream& stream) {
+    return std::max(team_heads(p, stream) / turns_of(stream), 1);
+  };
   int threads = 1;
-  for (const HeadStream& stream : streams_of(p)) threads = std::max(threads, beside_of(stream) * threads_of(stream));
-  const RowPlan team = plan_team(threads, 1, 0, TUNE("block", 128), device);
+  for (const HeadStream& stream : streams_of(p))
+    threads = std::max(threads, beside_of(stream) * threads_of(stream));
+  const RowPlan team = plan_team(threads, 1, 0, device);
+  const int64_t head_angle_bytes = p.cos.head_stride ? 2 * p.streams[0].pairs * p.cos.step : 0;
+  const int64_t token_bytes = heads * (p.tokens.width * p.streams[0].x.step + head_angle_bytes);
   ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks,
-                    .tokens_ahead = rows_ahead(heads * p.tokens.width * p.streams[0].x.step, device)};
+                    .tokens_ahead = rows_ahead(token_bytes, device)};
   LaunchShape shape{0, team.threads, team.rows_per_block};
   for (int i = 0; i < p.stream_count; ++i) {
     const HeadStream& stream = p.streams[i];
@@ -88,8 +104,11 @@ void launch_resident(const Params& p, const Launcher& launcher) {
                        .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width))};
     shape.blocks += ceil_div(plan.streams[i].teams, shape.threads_y);
   }
-  const bool is_normed = std::ranges::any_of(streams_of(p), [](const HeadStream& s) { return bool(s.norm_weight); });
-  launcher.launch(is_normed ? resident_kernel<Access, true> : resident_kernel<Access, false>, shape, [&] { return concat("resident<", Access::kName, is_normed ? ", normed>" : ">"); }, p, plan);
+  const bool is_normed =
+      std::ranges::any_of(streams_of(p), [](const HeadStream& s) { return bool(s.norm_weight); });
+  launcher.launch(
+      is_normed ? resident_kernel<Access, true> : resident_kernel<Access, false>, shape,
+      [&] { return concat("resident<", Access::kName, is_normed ? ", normed>" : ">"); }, p, plan);
 }
 
 void launch_walking(const Params& p, const Launcher& launcher) {
@@ -98,7 +117,8 @@ void launch_walking(const Params& p, const Launcher& launcher) {
   for (int i = 0; i < p.stream_count; ++i) {
     const int heads = team_heads(p, p.streams[i]);
     plan.streams[i] = {int(shape.blocks), heads, float(1.0 / (heads * p.tokens.width))};
-    shape.blocks += ceil_div<int64_t>(p.tokens.count * (p.streams[i].heads / heads), shape.threads_y);
+    shape.blocks +=
+        ceil_div<int64_t>(p.tokens.count * (p.streams[i].heads / heads), shape.threads_y);
   }
   launcher.launch(walking_kernel, shape, [] { return "walking"; }, p, plan);
 }

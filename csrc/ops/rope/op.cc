@@ -15,19 +15,26 @@ class Binding {
   Binding(Call& call, const Tensor& first)
       : call_(call), first_(first), layout_(p.tokens, tokens(), first.size(-1)) {}
 
-  void add_stream(const Tensor& x, HeadStream::Target target, const Tensor& norm_weight, int pairs) {
+  void add_stream(const Tensor& x, HeadStream::Target target, const Tensor& norm_weight,
+                  int pairs) {
     const int64_t heads = x.size(-2), size = x.size(-1);
     if (heads > kMaxTokenElements || size > kMaxTokenElements || heads * size > kMaxTokenElements) {
-      value_error(x.name(), " has shape ", to_text(x.shape()), ", expected H * D at most ", kMaxTokenElements);
+      value_error(x.name(), " has shape ", to_text(x.shape()), ", expected H * D at most ",
+                  kMaxTokenElements);
     }
     const bool is_across = norm_weight.rank() == 1 && norm_weight.size(0) == heads * size;
     norm_weight.dtype({x.dtype(), DType::kFloat32});
     if (!is_across) norm_weight.shape(Shape{size}, "[D] per head, or [H * D] across heads");
     if (x.elements() == 0) return;
     HeadStream& stream = p.streams[p.stream_count++];
-    stream = {.norm_weight = norm_weight.row(), .heads = int(heads), .norm_heads = is_across ? int(heads) : 1, .pairs = pairs, .target = target};
+    stream = {.norm_weight = norm_weight.row(),
+              .heads = int(heads),
+              .norm_heads = is_across ? int(heads) : 1,
+              .pairs = pairs,
+              .target = target};
     const Cache4d& cache = p.cache_of(stream);
-    stream.is_converted = target != HeadStream::kArray && (p.kv.element_size == 1 || cache.scales || cache.scale != 1);
+    stream.is_converted = target != HeadStream::kArray &&
+                          (p.kv.element_size == 1 || cache.scales || cache.scale != 1);
     bind_heads(stream.x, x, true);
   }
 
@@ -51,7 +58,8 @@ class Binding {
       sin.shape(cos.shape(), "the shape of cos");
       positions.dtype(kIndices).broadcasts_to(tokens(), "one per token");
       p.cos = {{cos.row()}}, p.sin = {{sin.row()}};
-      p.table_rows = cos.size(0), p.cos_position_stride = cos.stride(0), p.sin_position_stride = sin.stride(0);
+      p.table_rows = cos.size(0), p.cos_position_stride = cos.stride(0),
+      p.sin_position_stride = sin.stride(0);
       layout_.bind(p.positions, positions, 0);
       positions_ = &positions;
     } else {
@@ -63,7 +71,9 @@ class Binding {
   void add_cache(const CacheArrays& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
     p.kv = read_paged_kv(call_, cache, first_);
     for (const Tensor* x : {&k, &v}) {
-      x->dtype(first_.dtype()).shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}), "[N, Hkv, D], with the heads of k_cache in this layout");
+      x->dtype(first_.dtype())
+          .shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}),
+                 "[N, Hkv, D], with the heads of k_cache in this layout");
       call_.forbid_in_place(*x);
     }
     layout_.bind(p.slots, slots.dtype(kIndices).shape(tokens(), "one per token"), 0);
@@ -105,11 +115,14 @@ class Binding {
   void check_indices() const {
     for (int64_t token = 0; (positions_ || slots_) && token < p.tokens.count; ++token) {
       const RowIndex at = p.tokens.locate(token);
-      if (const int64_t position = positions_ ? read_index(p.positions[at], 0) : 0; positions_ && !p.has_position(position)) {
-        value_error("positions holds ", position, ", expected 0 to ", p.table_rows - 1, " (the rows of cos)");
+      if (const int64_t position = positions_ ? read_index(p.positions[at], 0) : 0;
+          positions_ && !p.has_position(position)) {
+        value_error("positions holds ", position, ", expected 0 to ", p.table_rows - 1,
+                    " (the rows of cos)");
       }
       if (const int64_t slot = slots_ ? read_index(p.slots[at], 0) : -1; slot >= p.kv.slots()) {
-        value_error("slots[", token, "] is ", slot, ", expected less than ", p.kv.slots(), " (the slots of k_cache)");
+        value_error("slots[", token, "] is ", slot, ", expected less than ", p.kv.slots(),
+                    " (the slots of k_cache)");
       }
     }
   }
@@ -139,7 +152,8 @@ void append_kv(Call& call) {
   const Tensor& k = call.input("k").dtype(kActivations).rank_between(3, 3, "[N, Hkv, D]");
   const Tensor& v = call.input("v");
   const Tensor& slots = call.input("slots");
-  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"), call.optional_input("v_scale")};
+  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"),
+                          call.optional_input("v_scale")};
   const Tensor& none = call.absent("");
   Binding binding(call, k);
   binding.add_cache(cache, k, v, slots);
@@ -160,13 +174,15 @@ void rope_append_kv(Call& call) {
   const Tensor& slots = call.input("slots");
   const Tensor& q_norm_weight = call.optional_input("q_norm_weight");
   const Tensor& k_norm_weight = call.optional_input("k_norm_weight");
-  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"), call.optional_input("v_scale")};
+  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"),
+                          call.optional_input("v_scale")};
   Binding binding(call, q);
   binding.add_output(call.output("out"));
   binding.add_cache(cache, k, v, slots);
   const int pairs = binding.add_tables(cos, sin, positions);
   for (const Tensor* table : {&cos, &sin}) {
-    if (table->rank() == 3) table->broadcasts_to(Shape(k.leading_shape(), {pairs}), "it serves k too");
+    if (table->rank() == 3)
+      table->broadcasts_to(Shape(k.leading_shape(), {pairs}), "it serves k too");
   }
   binding.add_stream(q, HeadStream::kArray, q_norm_weight, pairs);
   binding.add_stream(k, HeadStream::kKeys, k_norm_weight, pairs);

@@ -43,7 +43,9 @@ struct RopeParams {
   float eps;
   bool interleaved, stepwise, norm_is_stepwise;
 
-  TK_INLINE bool has_position(int64_t position) const { return uint64_t(position) < uint64_t(table_rows); }
+  TK_INLINE bool has_position(int64_t position) const {
+    return uint64_t(position) < uint64_t(table_rows);
+  }
   TK_INLINE bool has_slot(int64_t slot) const { return uint64_t(slot) < uint64_t(kv.slots()); }
 
   struct Angles {
@@ -61,7 +63,8 @@ struct RopeParams {
   }
   TK_INLINE Row cache_row(const HeadStream& stream, int64_t slot, int head) const {
     const int64_t page = slot <= INT32_MAX ? kv.page_size.divide(slot) : slot / kv.page_size.value;
-    return {cache_of(stream).address(page, slot - page * kv.page_size.value, head), kv.element_size, kv.dtype};
+    return {cache_of(stream).address(page, slot - page * kv.page_size.value, head), kv.element_size,
+            kv.dtype};
   }
 
   /// A pair (a, b) becomes (a cos - b sin, b cos + a sin). `round` is for stepwise rounding.

@@ -12,7 +12,8 @@ template <class Plan>
 TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParams::kMaxStreams]) {
   int index = 0;
 #pragma unroll
-  for (int i = 1; i < RopeParams::kMaxStreams; ++i) index += i < p.stream_count && blockIdx.x >= plans[i].first_block;
+  for (int i = 1; i < RopeParams::kMaxStreams; ++i)
+    index += i < p.stream_count && blockIdx.x >= plans[i].first_block;
   return index;
 }
 
@@ -23,7 +24,8 @@ TK_DEVICE Row norm_weights(const RopeParams& p, const HeadStream& stream, int he
 
 /// The result of rms_norm, rounded.
 template <class Access, class Floats>
-TK_DEVICE Floats normalize(const RopeParams& p, Access access, Floats v, float inv_rms, const Floats& weight, DType dtype) {
+TK_DEVICE Floats normalize(const RopeParams& p, Access access, Floats v, float inv_rms,
+                           const Floats& weight, DType dtype) {
   v *= inv_rms;
   if (p.norm_is_stepwise) v = access.round(v, dtype);
   return access.round(v * weight, dtype);
@@ -65,10 +67,12 @@ class Angles {
 };
 
 template <class Access, class Floats>
-TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, Access access, const Row& target, int head, int column, Floats v) {
+TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, Access access,
+                     const Row& target, int head, int column, Floats v) {
   if (stream.is_converted) {
     v = access.round(v, stream.x.dtype) * reciprocal_of(p.cache_of(stream).scale_of(head));
-    if (p.kv.element_size == 1) return access.store_bytes(target, column, quantize(v, target.dtype));
+    if (p.kv.element_size == 1)
+      return access.store_bytes(target, column, quantize(v, target.dtype));
   }
   access.store(target, column, v);
 }

@@ -21,13 +21,17 @@ struct WalkingPlan {
 };
 
 /// The units of a head are its vectors of pairs, and then the channels that pass through.
-TK_DEVICE void run_unit(const RopeParams& p, const HeadStream& stream, const RowIndex& at, int head, int unit, float inv_rms) {
+TK_DEVICE void run_unit(const RopeParams& p, const HeadStream& stream, const RowIndex& at, int head,
+                        int unit, float inv_rms) {
   constexpr int kSize = Strided::kSize;
   const int pairs = stream.pairs, pair = unit * kSize;
   const bool rotates = pair < pairs, has_halves = rotates && !p.interleaved;
-  const int first = !rotates ? 2 * (pairs + pair - round_up(pairs, kSize)) : has_halves ? pair : 2 * pair;
+  const int first = !rotates     ? 2 * (pairs + pair - round_up(pairs, kSize))
+                    : has_halves ? pair
+                                 : 2 * pair;
   const int columns[] = {first, first + (has_halves ? pairs : kSize)};
-  const Strided last{rotates ? 2 * pairs : p.tokens.width}, access[] = {has_halves ? Strided{pairs} : last, last};
+  const Strided last{rotates ? 2 * pairs : p.tokens.width},
+      access[] = {has_halves ? Strided{pairs} : last, last};
   const int64_t position = p.positions ? read_index(p.positions[at], 0) : 0;
   const bool appends = stream.target != HeadStream::kArray;
   const int64_t slot = appends ? read_index(p.slots[at], 0) : 0;
@@ -38,7 +42,8 @@ TK_DEVICE void run_unit(const RopeParams& p, const HeadStream& stream, const Row
   for (int k = 0; k < 2; ++k) {
     v[k] = access[k].load(stream.x.head(at, head), columns[k]);
     if (!stream.norm_weight) continue;
-    v[k] = normalize(p, access[k], v[k], inv_rms, access[k].load(norm_weights(p, stream, head), columns[k]), stream.x.dtype);
+    v[k] = normalize(p, access[k], v[k], inv_rms,
+                     access[k].load(norm_weights(p, stream, head), columns[k]), stream.x.dtype);
   }
   if (p.positions && pairs > 0 && !p.has_position(position)) {
     fill(v, NAN);
@@ -69,11 +74,14 @@ static __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const int head = plan.head_size.divide(first + i);
-      if (head < heads) values[i] = load_float(stream.x.head(at, first_head + head).address(first + i - head * size), stream.x.dtype);
+      if (head < heads)
+        values[i] = load_float(
+            stream.x.head(at, first_head + head).address(first + i - head * size), stream.x.dtype);
     }
     return sum_of_squares(values);
   };
-  const float inv_rms = stream.norm_weight ? inverse_rms(team.sum(squares), inverse_width, p.eps) : 0;
+  const float inv_rms =
+      stream.norm_weight ? inverse_rms(team.sum(squares), inverse_width, p.eps) : 0;
   const int units = ceil_div(stream.pairs, kSize) + ceil_div(size - 2 * stream.pairs, 2 * kSize);
   for (int i = threadIdx.x; team.row() < teams && i < heads * units; i += blockDim.x) {
     run_unit(p, stream, at, first_head + i / units, i % units, inv_rms);

@@ -33,8 +33,10 @@ TK_INLINE void sin_cos(double t, const double* frequencies, Floats& sine, Floats
 
   // Taylor series: the first terms left out are below 2e-9 and 2e-10.
   Floats s = splat(1.0f / 362880), c = splat(-1.0f / 3628800);
-  for (float term : {-1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f}) s = multiply_add(s, x2, splat(term));
-  for (float term : {1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f, 1.0f}) c = multiply_add(c, x2, splat(term));
+  for (float term : {-1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f})
+    s = multiply_add(s, x2, splat(term));
+  for (float term : {1.0f / 40320, -1.0f / 720, 1.0f / 24, -0.5f, 1.0f})
+    c = multiply_add(c, x2, splat(term));
   s *= x;
 
   sine = Floats(Bits((quarter & 1) != 0 ? c : s) ^ (quarter & 2) << 30);
@@ -70,7 +72,8 @@ template <class Access>
 template <>
 void run<kIsa>(const TimestepParams& p) {
   with_access(are_contiguous(p.out), p.out.dtype, [&]<class Access>(Access) {
-    parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) { run_rows<Access>(p, begin, end); });
+    parallel_for(p.cpu_work(),
+                 [&](int64_t begin, int64_t end) { run_rows<Access>(p, begin, end); });
   });
 }
 

@@ -35,7 +35,8 @@ template <int N>
 TK_DEVICE void store_floats(const Row& row, int64_t column, const Array<float, N>& values) {
   char* target = row.address(column);
   if (row.dtype == DType::kFloat32) return store(reinterpret_cast<float*>(target), values);
-  if (row.dtype == DType::kFloat16) return store(reinterpret_cast<float16*>(target), cast<float16>(values));
+  if (row.dtype == DType::kFloat16)
+    return store(reinterpret_cast<float16*>(target), cast<float16>(values));
   store(reinterpret_cast<bfloat16*>(target), cast<bfloat16>(values));
 }
 

@@ -87,28 +87,28 @@ TK_DEVICE auto map(const Array<T, N>& array, F f) {
 }
 
 // Each operator takes two arrays of one type, or an array and a scalar in either order.
-#define TK_ARRAY_OPERATOR(op)                                                     \
-  template <class T, int N>                                                       \
-  TK_DEVICE Array<T, N>& operator op##=(Array<T, N>& a, const Array<T, N>& b) {   \
-    _Pragma("unroll") for (int i = 0; i < N; ++i) a[i] op## = b[i];               \
-    return a;                                                                     \
-  }                                                                               \
-  template <class T, int N>                                                       \
-  TK_DEVICE Array<T, N>& operator op##=(Array<T, N>& a, ScalarOf<T> b) {          \
-    return a op## = filled<Array<T, N>>(b);                                       \
-  }                                                                               \
-  template <class T, int N>                                                       \
-  TK_DEVICE Array<T, N> operator op(const Array<T, N>& a, const Array<T, N>& b) { \
-    Array<T, N> result = a;                                                       \
-    return result op## = b;                                                       \
-  }                                                                               \
-  template <class T, int N>                                                       \
-  TK_DEVICE Array<T, N> operator op(const Array<T, N>& a, ScalarOf<T> b) {        \
-    return a op filled<Array<T, N>>(b);                                           \
-  }                                                                               \
-  template <class T, int N>                                                       \
-  TK_DEVICE Array<T, N> operator op(ScalarOf<T> a, const Array<T, N>& b) {        \
-    return filled<Array<T, N>>(a) op b;                                           \
+#define TK_ARRAY_OPERATOR(op)                                                      \
+  template <class T, int N>                                                        \
+  TK_DEVICE Array<T, N>& operator op## = (Array<T, N> & a, const Array<T, N>& b) { \
+    _Pragma("unroll") for (int i = 0; i < N; ++i) a[i] op## = b[i];                \
+    return a;                                                                      \
+  }                                                                                \
+  template <class T, int N>                                                        \
+  TK_DEVICE Array<T, N>& operator op## = (Array<T, N> & a, ScalarOf<T> b) {        \
+    return a op## = filled<Array<T, N>>(b);                                        \
+  }                                                                                \
+  template <class T, int N>                                                        \
+  TK_DEVICE Array<T, N> operator op(const Array<T, N>& a, const Array<T, N>& b) {  \
+    Array<T, N> result = a;                                                        \
+    return result op## = b;                                                        \
+  }                                                                                \
+  template <class T, int N>                                                        \
+  TK_DEVICE Array<T, N> operator op(const Array<T, N>& a, ScalarOf<T> b) {         \
+    return a op filled<Array<T, N>>(b);                                            \
+  }                                                                                \
+  template <class T, int N>                                                        \
+  TK_DEVICE Array<T, N> operator op(ScalarOf<T> a, const Array<T, N>& b) {         \
+    return filled<Array<T, N>>(a) op b;                                            \
   }
 
 TK_ARRAY_OPERATOR(+)

@@ -56,7 +56,9 @@ template <class To>
 TK_DEVICE uint16 byte_pair(float low, float high) {
   if constexpr (kSame<To, int8>) {
     uint32 bits;
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(bits) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(bits)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
     return bits;
   } else {
     static_assert(kIsFloat8<To>, "only int8 and the float8 types are packed");
@@ -129,7 +131,8 @@ TK_DEVICE Array<uint32, N / 4> cast_to_words(const Array<float, N>& values) {
   for (int i = 0; i < N; i += 4) {
     asm("mov.b32 %0, {%1, %2};"
         : "=r"(words[i / 4])
-        : "h"(detail::byte_pair<To>(values[i], values[i + 1])), "h"(detail::byte_pair<To>(values[i + 2], values[i + 3])));
+        : "h"(detail::byte_pair<To>(values[i], values[i + 1])),
+          "h"(detail::byte_pair<To>(values[i + 2], values[i + 3])));
   }
   return words;
 }

@@ -24,8 +24,8 @@ TK_DEVICE void cluster_arrive() {
 /// The second half. Whole warps call both.
 TK_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-/// A `__shared__` object that counts the bytes sent to its block. It serves one exchange: one thread
-/// of each block opens it, all pass the cluster barrier, any may send, and each block waits.
+/// A `__shared__` object that counts the bytes sent to its block. It serves one exchange: one
+/// thread of each block opens it, all pass the cluster barrier, any may send, and each block waits.
 class Mailbox {
  public:
   TK_DEVICE void open(int expected_bytes) {

@@ -56,11 +56,12 @@ TK_DEVICE Array<T, N> load(const T* source) {
   return bit_cast<Vector>(words);
 }
 
-/// As `load`, for 4, 8 or 16 bytes, if `condition` holds; else `vector` keeps its value. It needs no
-/// branch, so several in a row are all in flight before the first is used.
+/// As `load`, for 4, 8 or 16 bytes, if `condition` holds; else `vector` keeps its value. It needs
+/// no branch, so several in a row are all in flight before the first is used.
 template <class T, int N>
 TK_DEVICE void load_if(bool condition, Array<T, N>& vector, const T* source) {
-  static_assert(sizeof(vector) == 4 || sizeof(vector) == 8 || sizeof(vector) == 16, "load_if moves 4, 8 or 16 bytes");
+  static_assert(sizeof(vector) == 4 || sizeof(vector) == 8 || sizeof(vector) == 16,
+                "load_if moves 4, 8 or 16 bytes");
   auto w = bit_cast<Array<uint32, sizeof(vector) / 4>>(vector);
   if constexpr (sizeof(vector) == 4) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }"
@@ -73,10 +74,11 @@ TK_DEVICE void load_if(bool condition, Array<T, N>& vector, const T* source) {
                  : "l"(source), "r"(int(condition))
                  : "memory");
   } else {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-                 : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
-                 : "l"(source), "r"(int(condition))
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(source), "r"(int(condition))
+        : "memory");
   }
   vector = bit_cast<Array<T, N>>(w);
 }

@@ -15,22 +15,22 @@ using FragmentB = Array<uint32, 2>;
 /// 16 rows by 8 columns: a lane's two columns in row lane / 4, and then in the row 8 below.
 using FragmentC = Array<float, 4>;
 
-#define TK_LOAD_MATRICES(suffix)                                                            \
-  if constexpr (N == 1) {                                                                   \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x1" suffix ".shared.b16 {%0}, [%1];"           \
-                 : "=r"(m[0])                                                               \
-                 : "r"(row_address)                                                         \
-                 : "memory");                                                               \
-  } else if constexpr (N == 2) {                                                            \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2" suffix ".shared.b16 {%0,%1}, [%2];"        \
-                 : "=r"(m[0]), "=r"(m[1])                                                   \
-                 : "r"(row_address)                                                         \
-                 : "memory");                                                               \
-  } else {                                                                                  \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];"  \
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                           \
-                 : "r"(row_address)                                                         \
-                 : "memory");                                                               \
+#define TK_LOAD_MATRICES(suffix)                                                           \
+  if constexpr (N == 1) {                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x1" suffix ".shared.b16 {%0}, [%1];"          \
+                 : "=r"(m[0])                                                              \
+                 : "r"(row_address)                                                        \
+                 : "memory");                                                              \
+  } else if constexpr (N == 2) {                                                           \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" suffix ".shared.b16 {%0,%1}, [%2];"       \
+                 : "=r"(m[0]), "=r"(m[1])                                                  \
+                 : "r"(row_address)                                                        \
+                 : "memory");                                                              \
+  } else {                                                                                 \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                          \
+                 : "r"(row_address)                                                        \
+                 : "memory");                                                              \
   }
 
 /// N 8x8 matrices of 16-bit elements from shared memory, each transposed if kTransposed. Lane
@@ -48,10 +48,10 @@ TK_DEVICE Array<uint32, N> load_matrices(uint32 row_address) {
 }
 #undef TK_LOAD_MATRICES
 
-#define TK_MMA(shape, type)                                                          \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type               \
-               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"          \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
+#define TK_MMA(shape, type)                                                 \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type      \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 /// c += a * b, for elements of type T: float16 or bfloat16, or from compute capability 8.9
@@ -94,8 +94,8 @@ TK_DEVICE Array<uint32, 2> widen_operands(uint32 bytes) {
         : "r"(bytes));
     return pairs;
 #else
-    // In place in a float16, the bits are worth 2^-8 of their value. The largest code is NaN: adding
-    // one to it carries into the top bit of the exponent.
+    // In place in a float16, the bits are worth 2^-8 of their value. The largest code is NaN:
+    // adding one to it carries into the top bit of the exponent.
     const auto pair = [&](uint32 selector) {
       const uint32 high = __byte_perm(bytes, 0, selector), size = high >> 1 & 0x3f803f80;
       const uint32 nan = (size + 0x00800080) & 0x40004000;
