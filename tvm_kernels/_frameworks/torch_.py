@@ -17,7 +17,6 @@ from .torch_shortcut import PLAIN, SHORTCUTS
 __all__ = ["export", "is_dynamo_compiling", "run"]
 
 
-
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
     if is_dynamo_compiling():
         return _run_registered(op, inputs, outs, attributes)

@@ -1,0 +1,108 @@
+"""The usual eager call, as straight-line code written from an operator's declaration.
+
+It does what `torch_launch.launch` does, without the loops and lists, which cost as much as a launch.
+It returns None, having done nothing, if any array is more than a plain tensor.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from .._operator import Array, Operator, Unwanted
+from .torch_launch import DTYPES, explain_storage
+
+Shortcut: TypeAlias = Callable[[tuple, tuple, tuple], Sequence[Array] | None]
+
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+_TEMPLATE = """
+def shortcut(inputs, outs, attributes):
+    [{inputs}], [{outs}], [{attributes}] = inputs, outs, attributes
+    tracks = is_grad_enabled()
+    if {is_special} or a0.is_meta:
+        return None
+    written = ({updated})
+    try:
+        {allocations}
+        function({arguments})
+    except (BufferError, RuntimeError):
+        explain_storage(op, inputs + outs)
+        raise
+    if written:
+        increment_version(written)
+    return [{results}]
+"""
+
+
+def _is_special(array: str) -> str:
+    return f"(type({array}) not in PLAIN or (tracks and {array}.requires_grad) or {array}.is_neg())"
+
+
+def _allocation(out: str, layout: str) -> Iterator[str]:
+    yield f"if {out} is None:"
+    yield f"    shape, dtype = {layout}"
+    yield "    if shape is None and dtype is None and a0.is_contiguous():"
+    yield f"        {out} = empty_like(a0)"
+    yield "    else:"
+    yield f"        {out} = allocate(a0, shape, dtype)"
+    yield f"elif {out} is Unwanted:"
+    yield f"    {out} = None"
+    yield "else:"
+    yield f"    written += ({out},)"
+
+
+def _allocate(first: Any, shape: Sequence[int] | None, name: Any) -> Any:
+    dtype = DTYPES.get(name, first.dtype) if type(name) is str else first.dtype
+    return torch.empty(first.shape if shape is None else shape, dtype=dtype, device=first.device)
+
+
+def _write(op: Operator) -> Shortcut:
+    names = [*op.inputs, *(name for name, _ in op.attributes)]
+    variables = [f"a{i}" for i in range(len(names))]
+    inputs, attributes = variables[: len(op.inputs)], variables[len(op.inputs) :]
+    outs, updated = [f"out{i}" for i in range(len(op.outputs))], [inputs[i] for i in op.updated]
+    rules = {f"rule{i}": rule for i, rule in enumerate(op.declared_rules) if rule}
+    layouts = [
+        f"{name}({', '.join(f'a{names.index(p)}' for p in inspect.signature(rule).parameters)})"
+        for name, rule in rules.items()
+    ]
+    scratch = [f"allocate(a0, *{layouts.pop()})"] if op.scratch else []
+    source = _TEMPLATE.format(
+        inputs=", ".join(inputs),
+        outs=", ".join(outs),
+        attributes=", ".join(attributes),
+        is_special=" or ".join(
+            [f"({x} is not None and {_is_special(x)})" for x in inputs]
+            + [f"({x} is not None and {x} is not Unwanted and {_is_special(x)})" for x in outs]
+        ),
+        updated="".join(f"{x}, " for x in updated),
+        allocations="\n        ".join(
+            line for pair in zip(outs, layouts, strict=True) for line in _allocation(*pair)
+        ),
+        arguments=", ".join(inputs + outs + scratch + attributes),
+        results=", ".join(outs + updated),
+    )
+    scope: dict[str, Any] = {
+        **rules,
+        "op": op,
+        "function": op.function,
+        "PLAIN": PLAIN,
+        "Unwanted": Unwanted,
+        "allocate": _allocate,
+        "empty_like": torch.empty_like,
+        "explain_storage": explain_storage,
+        "increment_version": torch._C._increment_version,
+        "is_grad_enabled": torch.is_grad_enabled,
+    }
+    exec(compile(source, f"<shortcut of {op.name}>", "exec"), scope)
+    return scope["shortcut"]
+
+
+class _Shortcuts(dict[Operator, Shortcut]):
+    def __missing__(self, op: Operator) -> Shortcut:
+        return self.setdefault(op, _write(op))
+
+
+SHORTCUTS = _Shortcuts()
