@@ -34,7 +34,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require",
         choices=["cpu", "all"],
-        help="fail, and do not skip, when a framework or tool is missing (cpu) or the GPU too (all)",
+        help="fail when a framework or tool is missing (cpu), or the GPU too (all)",
     )
 
 

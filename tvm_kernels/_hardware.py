@@ -37,14 +37,14 @@ def describe() -> dict[str, str]:
         **({"gpu": f"none: {problem}"} if problem else {}),
         **{f"cuda:{i}": device for i, device in enumerate(devices)},
     }
-    for name in (
-        "apache-tvm-ffi",
-        "numpy",
-        "torch",
-        "jax",
-        "jax-tvm-ffi",
-        "cupy-cuda12x",
-        "cupy-cuda13x",
-    ):
-        facts |= {name: found.version for found in importlib.metadata.distributions(name=name)}
-    return facts
+    packages = "apache-tvm-ffi numpy torch jax jax-tvm-ffi cupy-cuda12x cupy-cuda13x"
+    return facts | versions(packages.split())
+
+
+def versions(packages: list[str]) -> dict[str, str]:
+    """Of those that are installed."""
+    return {
+        name: found.version
+        for name in packages
+        for found in importlib.metadata.distributions(name=name)
+    }

@@ -1,4 +1,4 @@
-"""`demo` and `check`: the operators against their float64 references, with no framework but NumPy."""
+"""`demo` and `check`: the operators against their float64 references, with NumPy alone."""
 
 import time
 from collections.abc import Iterator
@@ -127,7 +127,8 @@ def check(gpu_count: int) -> int:
                 f"  {ran}\n    of {sample[1][0].dtype} {sample[1][0].shape}: {problem}"
             ] * bool(problem)
         print(
-            f"{title}: {len(calls) - len(wrong)} of {len(calls)} calls right, in {time.perf_counter() - start:.1f} s"
+            f"{title}: {len(calls) - len(wrong)} of {len(calls)} calls right, "
+            f"in {time.perf_counter() - start:.1f} s"
         )
         print("".join(f"{line}\n" for line in wrong), end="")
         failures += len(wrong)

@@ -8,13 +8,14 @@ __all__ = ["RMSNorm"]
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with its constructor and state, on `tvm_kernels.rms_norm`. Forward only."""
+    """`torch.nn.RMSNorm`'s constructor and state, on `tvm_kernels.rms_norm`. Forward only."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         axes = len(self.normalized_shape)
         if x.shape[-axes:] != self.normalized_shape:
             raise ValueError(
-                f"RMSNorm: x has shape {list(x.shape)}, expected one that ends in {list(self.normalized_shape)}"
+                f"RMSNorm: x has shape {list(x.shape)}, "
+                f"expected one that ends in {list(self.normalized_shape)}"
             )
         # PyTorch's default is that of the dtype in which it computes.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps

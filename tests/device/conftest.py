@@ -16,12 +16,14 @@ from tvm_kernels._dtypes import numpy_dtype
 def run_kernel(request, get_host, nvrtc):
     """`run_kernel(header, source, *arrays)` gives what the kernel `test` wrote.
 
-    An output is given as (shape, dtype). The variant without a GPU ends once the source has compiled
-    for the oldest and the newest architecture that it supports.
+    An output is given as (shape, dtype). The variant without a GPU ends once the source has
+    compiled for the oldest and the newest architecture that it supports.
     """
 
     def run(header, source, *arguments, name="test", block=32, grid=1, oldest=80):
-        source = f"#include <tvm_kernels/device/{header}.cuh>\nusing namespace tvm_kernels::device;\n{source}"
+        source = f"""#include <tvm_kernels/device/{header}.cuh>
+        using namespace tvm_kernels::device;
+        {source}"""
         if not request.param:
             assert isinstance(
                 tk.compile_kernel(source, name, architectures=[oldest, 90]), tk.Kernel

@@ -70,6 +70,18 @@ def test_cast_of_every_16_bit_value(run_kernel, dtype):
     assert_same_bits(single, packed)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "int8"])
+def test_cast_to_words(run_kernel, dtype, rng):
+    source = f"""
+    __global__ void test(const Array<float, 8>* in, Array<uint32, 2>* out) {{
+      out[threadIdx.x] = cast_to_words<{C_TYPES[dtype]}>(in[threadIdx.x]);
+    }}"""
+    values = rng.uniform(-127, 127, (32, 8)).astype(np.float32)
+    words = run_kernel("cast", source, values, ((32, 2), "uint32"))
+    exact = (np.rint(values) if dtype == "int8" else values).astype(numpy_dtype(dtype))
+    assert_same_bits(words.view(exact.dtype), exact)
+
+
 def test_special_functions(run_kernel, rng):
     source = """
     __global__ void test(const float* in, float* out) {

@@ -33,7 +33,8 @@ def test_shared_vectors_and_barriers_of_some_warps(run_kernel, size, rng):
       __shared__ Vector staged[128];
       store_shared(shared_address(staged + threadIdx.x), in[threadIdx.x]);
       sync_warps(1 + threadIdx.x / 64, 2);
-      out[threadIdx.x] = load_shared<uint8, {size}>(shared_address(staged) + (threadIdx.x ^ 63) * {size});
+      const uint32 other = shared_address(staged) + (threadIdx.x ^ 63) * {size};
+      out[threadIdx.x] = load_shared<uint8, {size}>(other);
     }}"""
     data = random_bytes(rng, 128, size)
     out = run_kernel("shared", source, data, (data.shape, "uint8"), block=128)
@@ -61,6 +62,27 @@ def test_asynchronous_copies_fill_with_zeros(run_kernel, size, rng):
     out = run_kernel("async_copy", source, data, (data.shape, "uint8"))
     data[1][np.arange(size) >= np.arange(32)[:, None] % (size + 1)] = 0
     assert (out == data).all()
+
+
+@pytest.mark.parametrize("size", [4, 8, 16])
+def test_loads_and_copies_under_a_condition(run_kernel, size, rng):
+    source = f"""
+    #include <tvm_kernels/device/global.cuh>
+    #include <tvm_kernels/device/shared.cuh>
+    using Vector = Array<uint8, {size}>;
+    __global__ void test(const Vector* in, Vector* out) {{
+      __shared__ Vector staged[32];
+      const int i = threadIdx.x;
+      Vector loaded = staged[i] = filled<Vector>(7);
+      load_if(i % 3 == 0, loaded, &in[i][0]);
+      copy_async_or_clear<{size}>(shared_address(staged + i), in + i, i % 3 == 0);
+      commit_copies();
+      wait_for_copies();
+      out[i] = loaded, out[32 + i] = staged[i];
+    }}"""
+    data, holds = random_bytes(rng, 32, size), np.arange(32)[:, None] % 3 == 0
+    out = run_kernel("async_copy", source, data, ((2, 32, size), "uint8"))
+    assert (out == [np.where(holds, data, 7), np.where(holds, data, 0)]).all()
 
 
 def test_mailboxes_of_a_cluster(run_kernel, rng):

@@ -24,3 +24,14 @@ def test_sums_and_maxima(run_kernel, warps, lanes, rng):
     expected[:, 2], expected[:, 3] = values.sum(0), values.max(0)
     expected[:, 4, :2], expected[:, 4, 2] = (values[:, 0].sum(), values[:, 1].max()), values.sum(1)
     np.testing.assert_array_equal(out, expected)
+
+
+def test_largest_magnitude(run_kernel, rng):
+    source = """
+    __global__ void test(const float* in, float* out) {
+      out[threadIdx.x] = warp_max_magnitude(in[threadIdx.x]);
+    }"""
+    values = rng.standard_normal((3, 32), np.float32)
+    values[1, 9], values[2, 30] = -50, np.nan
+    out = run_kernel("reduce", source, values, (values.shape, "float32"), block=96)
+    np.testing.assert_array_equal(out, np.abs(values).max(1, keepdims=True).repeat(32, 1))

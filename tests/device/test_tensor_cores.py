@@ -39,9 +39,10 @@ def test_product_into_a_tile(run_kernel, dtype, name, rng):
       Tile<2, 3> tile{{}};
       for (int m = 0; m < 2; ++m) for (int n = 0; n < 3; ++n) {{
         const uint32 *row = a + 128 * m + at, *column = b + 64 * n + at;
-        mma<{name}>(tile.fragments[m][n], {{{{row[0], row[64], row[4], row[68]}}}}, {{{{column[0], column[4]}}}});
+        mma<{name}>(tile.fragments[m][n], {{{{row[0], row[64], row[4], row[68]}}}},
+                    {{{{column[0], column[4]}}}});
       }}
-      tile.each([&](float value, int i, int j) {{ out[24 * tile.row(i) + tile.column(j)] = value; }});
+      tile.each([&](float v, int i, int j) {{ out[24 * tile.row(i) + tile.column(j)] = v; }});
     }}"""
     stored = numpy_dtype(dtype)
     a, b = (
@@ -65,14 +66,15 @@ def test_widen_every_byte(run_kernel, dtype, name):
 
 def test_mask_and_reductions(run_kernel, rng):
     source = """
-    __global__ void test(const float* in, float* masked, Array<float, 4>* rows, Array<float, 6>* columns) {
+    __global__ void test(const float* in, float* masked, Array<float, 4>* rows,
+                         Array<float, 6>* columns) {
       Tile<2, 3> tile;
       tile.each([&](float& value, int i, int j) { value = in[24 * tile.row(i) + tile.column(j)]; });
       rows[threadIdx.x] = row_sum(tile);
       columns[threadIdx.x] = column_sum(tile), columns[32 + threadIdx.x] = column_max(tile);
       mask_columns(tile, 3, 17);
       rows[32 + threadIdx.x] = row_max(tile);
-      tile.each([&](float value, int i, int j) { masked[24 * tile.row(i) + tile.column(j)] = value; });
+      tile.each([&](float v, int i, int j) { masked[24 * tile.row(i) + tile.column(j)] = v; });
     }"""
     values = rng.integers(-999, 0, (32, 24)).astype(np.float32)
     outputs = [(shape, "float32") for shape in ((32, 24), (2, 32, 4), (2, 32, 6))]
@@ -101,7 +103,8 @@ def test_float8_row_sum(run_kernel, rng):
 
 def test_rows_between_quads_and_lanes(run_kernel, rng):
     source = """
-    __global__ void test(const Array<float, 6>* in, Array<float, 2>* spread, Array<float, 6>* back) {
+    __global__ void test(const Array<float, 6>* in, Array<float, 2>* spread,
+                         Array<float, 6>* back) {
       spread[threadIdx.x] = quads_to_lanes(in[threadIdx.x]);
       back[threadIdx.x] = lanes_to_quads<6>(spread[threadIdx.x]);
     }"""
@@ -113,7 +116,8 @@ def test_rows_between_quads_and_lanes(run_kernel, rng):
 
 def test_transposes(run_kernel, rng):
     source = """
-    __global__ void test(const uint32* narrow, const Array<float, 2>* wide, uint32* out, Array<float, 2>* wide_out) {
+    __global__ void test(const uint32* narrow, const Array<float, 2>* wide, uint32* out,
+                         Array<float, 2>* wide_out) {
       out[threadIdx.x] = transpose(narrow[threadIdx.x]);
       out[32 + threadIdx.x] = transpose_by_shuffles(narrow[threadIdx.x]);
       wide_out[threadIdx.x] = transpose(wide[threadIdx.x]);

@@ -101,7 +101,10 @@ def test_an_old_or_absent_driver_is_named(tmp_path):
         "int cuDriverGetVersion(int* version) { *version = 11040; return 0; }"
     )
     run("cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", tmp_path / "driver.c")
-    script = "import sys; sys.modules['torch'] = None; from tvm_kernels import _hardware; print(_hardware.gpus()[1])"
+    script = (
+        "import sys; sys.modules['torch'] = None; "
+        "from tvm_kernels import _hardware; print(_hardware.gpus()[1])"
+    )
     assert "driver is too old: it supports CUDA 11.4" in python(
         "-c", script, LD_LIBRARY_PATH=str(tmp_path)
     )

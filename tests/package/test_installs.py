@@ -1,5 +1,5 @@
-"""Each way to install, into a new environment outside the checkout. These builds leave CUDA out, for
-speed; the one under test has it."""
+"""Each way to install, into a new environment outside the checkout. These builds leave CUDA out,
+for speed; the one under test has it."""
 
 import subprocess
 import sys
@@ -26,10 +26,8 @@ def test_wheel_from_the_sdist(tmp_path):
     assert "tvm_kernels/py.typed" in zipfile.ZipFile(wheel).namelist()
     install_and_demonstrate(wheel, tmp_path)
     script = "import tvm_kernels; print(tvm_kernels.cmake_dir())"
-    run_c_example(
-        tmp_path,
-        f"-Dtvm_kernels_DIR={run(tmp_path / 'venv/bin/python', '-c', script, cwd=tmp_path).strip()}",
-    )
+    folder = run(tmp_path / "venv/bin/python", "-c", script, cwd=tmp_path).strip()
+    run_c_example(tmp_path, f"-Dtvm_kernels_DIR={folder}")
 
 
 def test_git_url(tmp_path):

@@ -1,4 +1,4 @@
-"""Generated calls, with every array in strides of its own. `--hypothesis-profile long` runs more."""
+"""Generated calls, each array in strides of its own. `--hypothesis-profile long` runs more."""
 
 import numpy as np
 import pytest

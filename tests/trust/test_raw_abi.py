@@ -237,9 +237,9 @@ def test_sizes_past_the_limits_are_refused_at_once():
 
     cache, lengths = repeated(1, 16, 1, 8), repeated(1, dtype="int32")
     for q in (repeated(2**22 + 1, 1, 8), repeated(1, 2**10, 2**10 + 1, 8)):
-        with pytest.raises(ValueError, match="q has shape .*, expected at most 4194304 sequences"):
+        with pytest.raises(ValueError, match=r"q has shape .*, expected at most 4194304 sequences"):
             tk.explain(tk.decode_attention, q, cache, cache, None, lengths)
-    with pytest.raises(ValueError, match="k_cache has shape .*, expected every size below"):
+    with pytest.raises(ValueError, match=r"k_cache has shape .*, expected every size below"):
         tk.explain(
             tk.decode_attention, cache[0, :1], *[repeated(2**31, 1, 1, 8)] * 2, None, lengths
         )

@@ -1,6 +1,5 @@
 """`tvm-kernels bench`: our operators beside every installed peer, and beside the memory's limit."""
 
-import importlib.metadata
 import os
 import re
 import sys
@@ -11,7 +10,7 @@ from tqdm import tqdm
 
 import tvm_kernels as tk
 
-from .._hardware import cpu_name
+from .._hardware import cpu_name, versions
 from . import report
 from .case import OURS
 from .measure import all_cases, fill_compiler_caches, measure_case
@@ -20,9 +19,7 @@ from .measure import all_cases, fill_compiler_caches, measure_case
 def _setup(device: str) -> dict[str, str]:
     setup = {"hardware": torch.cuda.get_device_name() if device == "cuda" else cpu_name()}
     setup |= {"threads": str(tk.get_num_threads()), OURS: tk.__version__}
-    for name in ("torch", "jax", "flashinfer-python", "liger-kernel"):
-        setup |= {name: found.version for found in importlib.metadata.distributions(name=name)}
-    return setup
+    return setup | versions(["torch", "jax", "flashinfer-python", "liger-kernel"])
 
 
 def main(device: str, filters: list[str], peers: str, json: Path | None, plot: Path | None) -> int:

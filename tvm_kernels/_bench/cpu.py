@@ -10,7 +10,7 @@ import torch
 import tvm_kernels as tk
 
 from . import attention, rows
-from .case import OURS, Call, Case, Inputs, Target, direct, random, with_pytorch
+from .case import OURS, Call, Case, Contender, Inputs, Target, direct, random, with_pytorch
 
 WIDTH = 4096
 
@@ -53,14 +53,19 @@ def _row_cases(name: str, count: int, dtype: Any) -> Iterator[Case]:
 
     def into_buffers(a: Inputs) -> Call:
         buffers = tuple(torch.zeros(count, WIDTH, dtype=dtype) for _ in range(results))
-        return functools.partial(allocating(a), out=buffers if results > 1 else buffers[0])
+        return functools.partial(
+            ours, *vars(a).values(), out=buffers if results > 1 else buffers[0]
+        )
 
     title = f"{name}, {str(dtype).removeprefix('torch.')}, {count}x{WIDTH}"
     size = (len(names) - 1 + results) * count * WIDTH * dtype.itemsize
     case = functools.partial(
         Case, "cpu", device="cpu", make=make, expected=lambda a: plain(**vars(a)), bytes=size
     )
-    peers = {**with_pytorch(plain), "jax.jit": functools.partial(_jitted, in_jax)}
+    peers: dict[str, Contender] = {
+        **with_pytorch(plain),
+        "jax.jit": functools.partial(_jitted, in_jax),
+    }
     is_large = count > 32
     yield case(
         title,

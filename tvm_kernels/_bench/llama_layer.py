@@ -28,7 +28,7 @@ MATRICES = {
 
 
 def projections(matrices: dict[str, tuple[int, int]], rows: tuple[int, ...], is_real: bool) -> Any:
-    """`project(name, x)`: a product with a random matrix, or a random array in place of its result."""
+    """`project(name, x)`: a product with a random matrix, or a random array in its place."""
     if is_real:
         weights = {
             name: random("cuda", *shape) / shape[1] ** 0.5 for name, shape in matrices.items()
@@ -63,11 +63,11 @@ def _layer(a: Inputs, add_norm: Callable, attend: Callable, activate: Callable) 
 
 
 def _ours(a: Inputs) -> Any:
-    def attend(*qkv: Any) -> Any:
-        q, *caches = tk.rope_append_kv(
-            *qkv, a.cos, a.sin, a.positions, a.k, a.v, a.slots, layout="HND"
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        q, k, v = tk.rope_append_kv(
+            q, k, v, a.cos, a.sin, a.positions, a.k, a.v, a.slots, layout="HND"
         )
-        return tk.decode_attention(q, *caches, a.table, a.seq_lens, layout="HND")
+        return tk.decode_attention(q, k, v, a.table, a.seq_lens, layout="HND")
 
     return _layer(a, tk.add_rms_norm, attend, lambda x: tk.gated_activation(*x.chunk(2, dim=1)))
 

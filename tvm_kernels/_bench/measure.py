@@ -65,6 +65,8 @@ def _selected(case: Case, peers: str) -> dict[str, Contender]:
 @torch.no_grad()
 def measure_case(case: Case, peers: str) -> Result:
     torch.compiler.reset()  # Or a call would try the guards of every earlier shape.
+    if case.device == "cuda":
+        timing.free_gpu_memory()
     result = Result(case.group, case.name, case.bytes, case.targets)
     result.peers = [name for name in case.contenders if name != OURS]
     sets = [case.make() for _ in range(_set_count(case))]

@@ -108,7 +108,7 @@ def _norm_cases(rows: int, width: int) -> Iterator[Case]:
             a.x, a.weight, residual=a.residual, static_scale=getattr(a, "scale", None), **options
         )
 
-    peers = {"flashinfer": _flashinfer_norm, "liger": _liger_norm}
+    peers: dict[str, Contender] = {"flashinfer": _flashinfer_norm, "liger": _liger_norm}
     yield case("plain", 4, norm, lambda a: tk.rms_norm(a.x, a.weight), peers)
     peers = {"flashinfer": _flashinfer_add_norm, "liger": _liger_add_norm}
     yield case("add", 8, add_norm, fused(), peers, "residual")

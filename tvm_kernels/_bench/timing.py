@@ -1,6 +1,7 @@
 """The clocks. Each takes one call per set of inputs, and gives microseconds per call."""
 
 import collections
+import functools
 import statistics
 import time
 from collections.abc import Sequence
@@ -22,15 +23,31 @@ def sets_needed(bytes_per_call: int) -> int:
     return min(max(-(-ROTATED_BYTES // bytes_per_call), 2), MOST_SETS)
 
 
+_capture_stream = functools.cache(lambda: torch.cuda.Stream())
+
+
+def free_gpu_memory() -> None:
+    """Once much is cached, and then waits for the driver to scrub it."""
+    if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] // 3:
+        torch.cuda.empty_cache()
+        time.sleep(0.3)
+
+
 def on_gpu(calls: Sequence[Call]) -> float:
     """The median replay of a CUDA graph of many calls."""
     count = len(calls) * -(-16 // len(calls))
     # Results stay alive for a round, so that they rotate as the inputs do.
     results: collections.deque = collections.deque(maxlen=len(calls))
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for i in range(count):
-            results.append(calls[i % len(calls)]())
+    torch.cuda.synchronize()
+    # `torch.cuda.graph` would free cached memory, and the driver's scrubbing of it would be timed.
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            for i in range(count):
+                results.append(calls[i % len(calls)]())
+        finally:
+            graph.capture_end()
     filler = torch.ones(ROTATED_BYTES // 4, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times = []

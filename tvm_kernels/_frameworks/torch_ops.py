@@ -146,8 +146,8 @@ def _register_functional(op: Operator) -> None:
 
 @functools.cache
 def _give_inductor_storage_offsets() -> None:
-    """Inductor rebuilds a written view from its base, but has no lowering for a symbolic offset, and
-    takes it as 0: a write to `kv[:, 1]` would land on `kv[:, 0]`."""
+    """Inductor rebuilds a written view from its base, but has no lowering for a symbolic offset,
+    and takes it as 0: a write to `kv[:, 1]` would land on `kv[:, 0]`."""
     from torch._inductor.lowering import register_lowering
     from torch._inductor.virtualized import V
 

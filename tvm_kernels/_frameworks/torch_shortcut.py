@@ -1,7 +1,7 @@
 """The usual eager call, as straight-line code written from an operator's declaration.
 
-It does what `torch_launch.launch` does, without the loops and lists, which cost as much as a launch.
-It returns None, having done nothing, if any array is more than a plain tensor.
+It does what `torch_launch.launch` does, without the loops and lists, which cost as much as a
+launch. It returns None, having done nothing, if any array is more than a plain tensor.
 """
 
 import inspect

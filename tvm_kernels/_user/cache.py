@@ -1,5 +1,5 @@
-"""Compiled code on disk. An entry appears by an atomic rename, and starts with a digest of the rest,
-so a torn or damaged one counts as absent. A folder that cannot be written only costs time."""
+"""Compiled code on disk. An entry appears by an atomic rename, and starts with a digest of the
+rest, so a damaged one counts as absent. A folder that cannot be written only costs time."""
 
 import contextlib
 import hashlib

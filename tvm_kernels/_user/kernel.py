@@ -22,7 +22,7 @@ class Kernel:
 
     def __init__(self, name: str, key: str, entries: dict[int, bytes]) -> None:
         images = {architecture: e.split(b"\n", 2)[2] for architecture, e in entries.items()}
-        symbol, codes = (line.decode() for line in [*entries.values()][0].split(b"\n", 2)[:2])
+        symbol, codes = (line.decode() for line in next(iter(entries.values())).split(b"\n", 2)[:2])
         parameters = signature.parse(codes)
         self._name, self._count = name, len(parameters)
         self._arrays = [i for i, p in enumerate(parameters) if p.alignment]

@@ -50,7 +50,8 @@ template <class T> struct Code<const T*> {{
 }};
 template <class T> struct Code<T*> {{ static constexpr int kValue = Code<const T*>::kValue + 32; }};
 template <int... kValues> struct Codes {{}};
-template <class... Parameters> __device__ Codes<Code<Parameters>::kValue...> codes(void (*)(Parameters...));
+template <class... Parameters>
+__device__ Codes<Code<Parameters>::kValue...> codes(void (*)(Parameters...));
 template <class> __global__ void marker() {{}}
 }}
 """

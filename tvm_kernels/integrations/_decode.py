@@ -31,7 +31,7 @@ def _mask(original: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _seen_slots(mask: Any, batch: int, heads: int) -> tuple[Any, Any]:
-    """A page table and lengths for pages of one token, so that any mask works with no host check."""
+    """A page table and lengths for pages of one token, so any mask works with no host check."""
     known = {} if torch.compiler.is_compiling() else getattr(mask, "_tvm_kernels_slots", {})
     if heads not in known:
         seen = mask[:, 0, 0].expand(batch, -1)

@@ -80,7 +80,7 @@ def class_in(package: str, module: Any) -> str | None:
 
 
 def serves(x: Any, *alike: Any) -> bool:
-    """Whether the operators take `x`, and all of `alike` that are present have its dtype and device."""
+    """Whether the operators take `x`, and any of `alike` has its dtype and device too."""
     return (
         x.dtype in ACTIVATIONS
         and x.device.type in ("cpu", "cuda")

@@ -149,7 +149,7 @@ def patch(model: torch.nn.Module) -> Patch:
             changes._replace_forward("activation", module, functools.partial(_t5_mlp, kind))
         elif part == "Attention":
             attentions.append(module)
-            if forward := _rotating_forward(type(module)):
+            if forward := _rotating_forward(module.__class__):
                 changes._replace_forward("rope", module, forward)
     _route_attention(changes, modules, attentions)
     return changes
