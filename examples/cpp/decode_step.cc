@@ -94,7 +94,7 @@ int main() {
   for (int i = 0; i < kPages; ++i) table.data[i] = kPages - 1 - i;
 
   const auto step = record([&] {
-    constexpr std::nullptr_t none;
+    constexpr std::nullptr_t none{};
     wrap(__tvm_ffi_rms_norm)(&k.tensor, none, &k.tensor);
     wrap(__tvm_ffi_append_kv)(&k_cache.tensor, &v_cache.tensor, &k.tensor, &v.tensor, &slot.tensor);
     wrap(__tvm_ffi_decode_attention)(&q.tensor, &k_cache.tensor, &v_cache.tensor, &table.tensor,
@@ -102,8 +102,7 @@ int main() {
                                      none, &scratch.tensor);
   });
 
-  // Token t has the value t, and a key of ones once normalised, negated for odd t. Each logit is
-  // +-1.
+  // Token t has the value t. Its key, once normalised, gives a logit of 1, or -1 for odd t.
   std::fill_n(q.data, q.size, 1 / std::sqrt(float(kHeadSize)));
   double weighted = 0, total = 0;
   for (int t = 0; t < kLongest; ++t) {

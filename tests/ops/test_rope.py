@@ -130,6 +130,25 @@ def test_many_tokens_into_a_cache(backend, norm, rng):
     verify(backend, tk.rope_append_kv, *arrays, **options)
 
 
+def test_scales_per_head_where_a_team_has_idle_threads(backend, rng):
+    k, v = (normal(rng, (3, 2, 96), "bfloat16") for _ in range(2))
+    scales = {name: rng.uniform(0.01, 1, 2).astype("f") for name in ("k_scale", "v_scale")}
+    verify(backend, tk.append_kv, *caches(rng, 2, 96, "int8"), k, v, np.array([5, 9, 1]), **scales)
+
+
+@pytest.mark.parametrize(
+    ("heads", "norm"), [(30, None), (30, 128), (32, 128), (16, 2048), (48, 6144)]
+)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_heads_taken_in_turns(backend, heads, norm, interleaved, rng):
+    """So many tokens make a GPU thread take several heads. They repeat, to keep this quick."""
+    x, angles = normal(rng, (8, heads, 128), "float16"), tables(rng, (8, heads, 64), "float16")
+    options = {"norm_weight": norm and normal(rng, norm, "float16"), "interleaved": interleaved}
+    few, order = verify(backend, tk.rope, x, *angles, **options), rng.integers(0, 8, 2200)
+    many = call(backend, tk.rope, x[order], *(a[order] for a in angles), **options)
+    assert_same_bits(many, few[order])
+
+
 def test_head_size_46_reads_back_exactly(backend, rng):
     k, v = (normal(rng, (3, 3, 46), "float16") for _ in range(2))
     slots = np.array([5, 22, 1])
@@ -146,8 +165,9 @@ def test_empty(host, shape, rng):
 
 
 @pytest.mark.parametrize("position", [-1, 9, 2**32])
-def test_position_outside_the_table(backend, position, rng):
-    x, angles = normal(rng, (2, 3, 64), "float16"), tables(rng, (9, 16), "float16")
+@pytest.mark.parametrize("pairs", [0, 3, 16])
+def test_position_outside_the_table(backend, position, pairs, rng):
+    x, angles = normal(rng, (2, 3, 64), "float16"), tables(rng, (9, pairs), "float16")
     if backend.device == "cpu":
         with pytest.raises(ValueError, match=f"rope: positions holds {position}, expected 0 to 8"):
             call(backend, tk.rope, x, *angles, positions=np.array([4, position]))

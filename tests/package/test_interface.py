@@ -66,7 +66,9 @@ def test_the_interface_is_as_released(get_host, module):
 
 
 def test_the_c_header_is_true():
-    text = re.sub(r"\n \*", "", (tk.include_dir() / "tvm_kernels/abi.h").read_text())
+    text = re.sub(
+        r"\n \*(?!/)|\n(?= \*/)", "", (tk.include_dir() / "tvm_kernels/abi.h").read_text()
+    )
     assert sorted(re.findall(r"^TvmKernelsFunction (\w+);", text, re.MULTILINE)) == symbols()
     for name, op in OPERATORS.items():
         assert f"/* {c_arguments(op)} */\nTvmKernelsFunction __tvm_ffi_{name};" in text

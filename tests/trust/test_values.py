@@ -76,6 +76,13 @@ def test_subnormal_and_largest_values(backend, dtype, rng):
         verify(backend, tk.layer_norm, tiny, eps=0)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("size", [1e-30, 1e36])
+def test_attention_to_values_at_the_ends_of_the_range(backend, dtype, size, rng):
+    q, k, v = (normal(rng, (1, 20, 1, 64), dtype, scale) for scale in (1, 1, size))
+    verify(backend, tk.decode_attention, q[:, 0], k, v, None, np.array([20]))
+
+
 def test_eps_zero(backend, rng):
     x = normal(rng, (2, 64), "float32", 1e-15)
     x[1] = 0

@@ -81,7 +81,8 @@ def test_timestep_kernels(reach, rng):
 def test_attention_kernels(reach, stored, size, rng):
     cache, scale = paged(rng, [300, 21], 1, size, stored), 1 / 64 if stored == "int8" else 1.0
     for rows in (8, 16)[: 1 if size == 512 else 2]:
-        q = normal(rng, (2, rows, size), "bfloat16" if stored == "bfloat16" else "float16")
+        heads = 8 if rows == 8 else 32
+        q = normal(rng, (2, heads, size), "bfloat16" if stored == "bfloat16" else "float16")
         main, merge = reach(tk.decode_attention, q, *cache, k_scale=scale)
         assert main.startswith(f"tensor_core<{stored}, {size}, {rows} rows>") and merge == "merge"
     if cache[0].itemsize == 1:

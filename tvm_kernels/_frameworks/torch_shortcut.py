@@ -26,7 +26,7 @@ def shortcut(inputs, outs, attributes):
     written = ({updated})
     try:
         {allocations}
-        function({arguments})
+        op.function({arguments})
     except (BufferError, RuntimeError):
         explain_storage(op, inputs + outs)
         raise
@@ -87,7 +87,6 @@ def _write(op: Operator) -> Shortcut:
     scope: dict[str, Any] = {
         **rules,
         "op": op,
-        "function": op.function,
         "PLAIN": PLAIN,
         "Unwanted": Unwanted,
         "allocate": _allocate,

@@ -250,16 +250,18 @@ class WarpAttention {
     });
   }
 
-  // A probability is 2^(score - reference). A reference is set 7 below the largest score, and is
-  // left alone until a probability would pass 2^15: that is rare, and uses float16's whole range.
+  // A probability is 2^(score - reference). The largest starts at 2^(kTop - 8), and the reference
+  // is left alone until one would pass 2^kTop, which is rare. float16 needs its whole range,
+  // whereas in bfloat16 the products with V must not overflow.
   TK_DEVICE void raise_references(Scores& scores) {
+    constexpr float kTop = kSame<Operand, float16> ? 15 : 0;
     bool is_too_large = false;
-    scores.each([&](float score, int, int j) { is_too_large |= score - reference_[j] > 15; });
+    scores.each([&](float score, int, int j) { is_too_large |= score - reference_[j] > kTop; });
     if (__builtin_expect(!__any_sync(kAllLanes, is_too_large), 1)) return;
     PerColumn factor = column_max(scores);
 #pragma unroll
     for (int j = 0; j < 2 * kRowTiles; ++j) {
-      const float raised = fmaxf(reference_[j], factor[j] - 7);
+      const float raised = fmaxf(reference_[j], factor[j] - (kTop - 8));
       factor[j] = fast_exp2(reference_[j] - raised);
       reference_[j] = raised;
     }

@@ -150,6 +150,7 @@ void fused_rms_norm(Call& call) {
       .inv_rms = call.optional_output("out.inv_rms"),
       .unquantized = call.optional_output("out.unquantized"),
   };
+  call.forbid_in_place(a.static_scale);
   NormParams p{};
   read_norm_options(call, a, p);
   p.quant = call.dtype("quant", kQuantized).value_or(DType::kNone);

@@ -72,11 +72,14 @@ void launch_resident(const Params& p, const Launcher& launcher) {
   const bool is_large =
       p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
   const auto turns_of = [&](const HeadStream& stream) {
-    const int turns = is_large ? std::gcd(stream.heads, kMaxTurns) : 1;
+    // More than two lengthen the grid's tail, which only the longer set-up of a norm repays.
+    int turns = is_large ? std::gcd(stream.heads, stream.norm_weight ? 4 : 2) : 1;
     // Each turn of a norm across heads is at least two whole warps of the sum's tree.
-    const bool splits_tree =
-        stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;
-    return team_heads(p, stream) > 1 && splits_tree ? 1 : turns;
+    const auto splits_tree = [&] {
+      return stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;
+    };
+    while (turns > 1 && team_heads(p, stream) > 1 && splits_tree()) turns /= 2;
+    return turns;
   };
   const auto beside_of = [&](const HeadStream& stream) {
     return std::max(team_heads(p, stream) / turns_of(stream), 1);
@@ -87,21 +90,28 @@ void launch_resident(const Params& p, const Launcher& launcher) {
   const RowPlan team = plan_team(threads, 1, 0, device);
   const int64_t head_angle_bytes = p.cos.head_stride ? 2 * p.streams[0].pairs * p.cos.step : 0;
   const int64_t token_bytes = heads * (p.tokens.width * p.streams[0].x.step + head_angle_bytes);
-  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks,
-                    .tokens_ahead = rows_ahead(token_bytes, device)};
+  const int ahead = std::min<int64_t>(rows_ahead(token_bytes, device), p.tokens.extent[0]);
+  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks, .tokens_ahead = ahead};
   LaunchShape shape{0, team.threads, team.rows_per_block};
   for (int i = 0; i < p.stream_count; ++i) {
     const HeadStream& stream = p.streams[i];
     const int beside = beside_of(stream), turns = turns_of(stream);
     const int teams_per_token = stream.heads / (beside * turns);
-    plan.streams[i] = {.first_block = int(shape.blocks),
-                       .teams = int(p.tokens.count * teams_per_token),
-                       .team_heads = beside,
-                       .turns = turns,
-                       .teams_per_token = Divisor::of(teams_per_token),
-                       .head_threads = Divisor::of(threads_of(stream)),
-                       .half_vectors = Divisor::of(half_vectors(p, stream, Access::kSize)),
-                       .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width))};
+    plan.streams[i] = {
+        .first_block = int(shape.blocks),
+        .teams = int(p.tokens.count * teams_per_token),
+        .team_heads = beside,
+        .turns = turns,
+        .teams_per_token = Divisor::of(teams_per_token),
+        .head_threads = Divisor::of(threads_of(stream)),
+        .half_vectors = Divisor::of(half_vectors(p, stream, Access::kSize)),
+        .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width)),
+        .turn = {beside * stream.x.head_stride, beside * p.cos.head_stride,
+                 beside * p.sin.head_stride},
+        .ahead = {ahead * stream.x.stride[0], ahead * p.cos.stride[0], ahead * p.sin.stride[0]},
+        .target_turn =
+            beside * (stream.target == HeadStream::kArray ? p.out.head_stride
+                                                          : p.cache_of(stream).head_stride)};
     shape.blocks += ceil_div(plan.streams[i].teams, shape.threads_y);
   }
   const bool is_normed =

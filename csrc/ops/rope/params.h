@@ -46,6 +46,10 @@ struct RopeParams {
   TK_INLINE bool has_position(int64_t position) const {
     return uint64_t(position) < uint64_t(table_rows);
   }
+  /// Whether a token's heads in this stream become NaN.
+  TK_INLINE bool is_lost(const HeadStream& stream, int64_t position) const {
+    return positions && stream.target != HeadStream::kValues && !has_position(position);
+  }
   TK_INLINE bool has_slot(int64_t slot) const { return uint64_t(slot) < uint64_t(kv.slots()); }
 
   struct Angles {

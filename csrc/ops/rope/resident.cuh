@@ -1,6 +1,6 @@
 // The kernel for aligned heads. A head is a row of chunks, and a thread holds the same vector of
 // both halves of one chunk. A half is as long as the distance between partners, or for interleaved
-// pairs one vector. A team takes its heads in one or two turns, which share the set-up and the
+// pairs one vector. A team takes its heads in a few turns, which share the set-up and the
 // slot, and mostly the angles and weights too. For a norm across heads it has all of a token's.
 #pragma once
 
@@ -11,6 +11,11 @@
 
 namespace tvm_kernels::cuda {
 
+/// Bytes from one of a thread's heads to another.
+struct Distance {
+  int64_t x, cos, sin;
+};
+
 struct ResidentStream {
   int first_block;
   int teams;
@@ -18,6 +23,8 @@ struct ResidentStream {
   int turns;
   Divisor teams_per_token, head_threads, half_vectors;
   float inverse_width;
+  Distance turn, ahead;
+  int64_t target_turn;
 };
 
 struct ResidentPlan {
@@ -26,97 +33,108 @@ struct ResidentPlan {
   int tokens_ahead;  ///< As `rows_ahead` of a RowPlan.
 };
 
-/// The heads of all turns are loaded at once. More would cost registers, and lengthen the grid's
-/// tail.
-constexpr int kMaxTurns = 2;
-
 /// Wider rows would leave the summation order of row_team.cuh.
 constexpr int kMaxNormWidth = kWarpSize * kSegment;
 
-/// kNormed is false if no stream has a norm.
+/// kNormed is false if no stream has a norm. Large calls are bound by the count of instructions as
+/// much as by memory, so every address is found once, and only loads and stores are conditional.
 template <class Access, bool kNormed>
 class HeadPart {
  public:
   TK_DEVICE HeadPart(const RopeParams& p, const HeadStream& stream, const ResidentStream& plan)
       : p_(p), stream_(stream), plan_(plan) {
     const int team = (blockIdx.x - plan.first_block) * blockDim.y + threadIdx.y;
-    const int token = plan.teams_per_token.divide(team),
-              beside = plan.head_threads.divide(threadIdx.x);
-    const int unit = threadIdx.x - beside * plan.head_threads.value, half = plan.half_vectors.value;
-    const int first = (unit + plan.half_vectors.divide(unit) * half) * kSize;
-    is_live_ = team < plan.teams && beside < plan.team_heads && first < p.tokens.width;
+    const int token = plan.teams_per_token.divide(team);
+    const int beside = plan.head_threads.divide(threadIdx.x);
+    const int unit = threadIdx.x - beside * plan.head_threads.value;
+    gap_ = plan.half_vectors.value * kSize;
+    column_ = unit * kSize + plan.half_vectors.divide(unit) * gap_;
+    holds_[0] = team < plan.teams && beside < plan.team_heads && column_ < int(p.tokens.width);
+    holds_[1] = holds_[0] && column_ + gap_ < int(p.tokens.width);
+    rotates_ = holds_[0] && unit * kSize < stream.pairs;
     at_ = p.tokens.locate_compact(token);
     head_ = (team - token * plan.teams_per_token.value) * plan.turns + beside;
-    pair_ = unit * kSize;
-    columns_ = {{first, first + half * kSize}};
-    x_ = stream.x.head(at_, head_);
+    x_ = access.address(stream.x.head(at_, head_), column_);
+    const auto [cos, sin] = p.angles(at_, head_, 0);
+    cos_ = cos.data + unit * kSize * int(cos.step), sin_ = sin.data + unit * kSize * int(cos.step);
   }
 
-  /// What this thread's counterpart reads in the token that lies `tokens` ahead.
-  TK_DEVICE void prefetch(int tokens) const {
-    if (!is_live_ || (tokens > 0 && at_.at[0] + tokens >= p_.tokens.extent[0])) return;
-    const bool has_angles = rotates() && !p_.positions && (head_ == 0 || p_.cos.head_stride);
+  /// What this thread reads first, or its counterpart in a token further on.
+  TK_DEVICE void prefetch(const Distance& distance) const {
+    const bool has_angles = rotates_ && !p_.positions;
+    Distance to = distance;
 #pragma unroll 1
     for (int turn = 0; turn < plan_.turns; ++turn) {
-      const Row x{x_.data + tokens * stream_.x.stride[0] + turn * turn_stride(), x_.step};
-      each([&](int, int column) { prefetch_l2(access.address(x, column)); });
-      if (!has_angles) continue;
-      const auto [cos, sin] = p_.angles(at_, head_ + turn * plan_.team_heads, 0);
-      prefetch_l2(cos.address(pair_) + tokens * p_.cos.stride[0]);
-      prefetch_l2(sin.address(pair_) + tokens * p_.sin.stride[0]);
+      if (holds_[0]) prefetch_l2(x_ + to.x);
+      if (holds_[1]) prefetch_l2(access.address(x_at(to.x), gap_));
+      to.x += plan_.turn.x;
+      if (!has_angles || (plan_.turn.cos == 0 && (turn > 0 || head_ > 0))) continue;
+      prefetch_l2(cos_ + to.cos), prefetch_l2(sin_ + to.sin);
+      to.cos += plan_.turn.cos, to.sin += plan_.turn.sin;
     }
   }
 
   TK_DEVICE void prefetch_operands() const {
-    if (!is_live_) return;
-    if (is_normed() && at_.at[0] == 0)
-      each([&](int, int column) { prefetch_l2(weights().address(column)); });
+    if (!holds_[0]) return;
+    if (is_normed() && at_.at[0] == 0) {
+      prefetch_l2(weights().data);
+      if (holds_[1]) prefetch_l2(weights().address(gap_));
+    }
     if (head_ > 0) return;
     if (p_.positions) prefetch_l2(p_.positions[at_].data);
     if (p_.slots) prefetch_l2(p_.slots[at_].data);
   }
 
   TK_DEVICE void run(int tokens_ahead) {
-    Array<Raw, 2> raw = fetch(0);
-    const Array<Raw, 2> second = fetch(1);
-    const bool appends = stream_.target != HeadStream::kArray,
-               is_across = kNormed && stream_.norm_heads > 1;
-    const int64_t position = is_live_ && p_.positions ? read_index(p_.positions[at_], 0) : 0;
-    const int64_t slot = is_live_ && appends ? read_index(p_.slots[at_], 0) : 0;
-    const bool is_lost = p_.positions && stream_.pairs > 0 && !p_.has_position(position);
-    const bool is_stored = !appends || p_.has_slot(slot);
-    Array<Operand<Access>, 2> weight = start_weights();
-    if (tokens_ahead > 0) prefetch(tokens_ahead);
-    const auto load_angles = [&] {
-      return Angles<Access>(access, p_.angles(at_, head_, position), pair_,
-                            is_live_ && rotates() && !is_lost);
-    };
-    Angles<Access> angles = load_angles();
+    Array<Raw, 2> raw = fetch(x_at(0), true), next = fetch(x_at(plan_.turn.x), plan_.turns > 1);
+    const bool appends = stream_.target != HeadStream::kArray;
+    const bool is_across = kNormed && stream_.norm_heads > 1;
+    const int64_t position = holds_[0] && p_.positions ? read_index(p_.positions[at_], 0) : 0;
+    const int64_t slot = holds_[0] && appends ? read_index(p_.slots[at_], 0) : 0;
+    if (tokens_ahead > 0 && at_.at[0] + tokens_ahead < p_.tokens.extent[0]) prefetch(plan_.ahead);
     float inv_rms =
-        is_across ? inverse_rms(sum_across_heads(raw, second), plan_.inverse_width, p_.eps) : 0;
+        is_across ? inverse_rms(sum_across_heads(raw, next), plan_.inverse_width, p_.eps) : 0;
+    Array<Floats, 2> weight = load_weights();
+    const bool is_lost = p_.is_lost(stream_, position);
+    if (p_.positions) {
+      cos_ += position * p_.cos_position_stride, sin_ += position * p_.sin_position_stride;
+    }
+    if (__builtin_expect(is_lost, 0)) {
+      // These bits are NaN in every dtype.
+      fill(raw, ~0u), fill(next, ~0u), rotates_ = false;
+    }
+    Angles<Access> angles = load_angles();
     Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
+    const bool is_stored = holds_[0] && (!appends || p_.has_slot(slot));
+    const int fetches = is_lost ? 0 : plan_.turns - 1;
 
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
-      Array<Floats, 2> v = widen(raw);
-      raw = second;
+      Array<Floats, 2> v = widen(raw, stream_.x.dtype);
+      raw = next;
+      x_ += plan_.turn.x;
+#pragma unroll
+      for (int k = 0; k < 2; ++k) {
+        if (turn < fetches && holds_[k]) next[k] = access.fetch(x_at(plan_.turn.x), k * gap_);
+      }
       if (is_normed()) {
         if (!is_across) inv_rms = inverse_rms(sum_in_warp(v), plan_.inverse_width, p_.eps);
-        each([&](int k, int column) {
-          v[k] = normalize(p_, access, v[k], inv_rms, weight[k].get(access, weights(), column),
-                           x_.dtype);
+        v = normalize(p_, access, v, inv_rms, weight, stream_.x.dtype);
+      }
+      if (rotates_) angles.rotate(p_, v, stream_.x.dtype);
+      if (is_stored) {
+        store(p_, stream_, head_, v, [&](int k, auto put) {
+          if (holds_[k]) put(access, target, column_ + k * gap_);
         });
       }
-      if (rotates()) angles.rotate(p_, v, x_.dtype);
-      if (is_lost) fill(v, NAN);
-      if (is_stored)
-        each([&](int k, int column) { store(p_, stream_, access, target, head_, column, v[k]); });
       if (turn == plan_.turns) return;
-      target.data +=
-          plan_.team_heads * (appends ? p_.cache_of(stream_).head_stride : p_.out.head_stride);
+      target.data += plan_.target_turn;
       head_ += plan_.team_heads;
-      if (is_across) weight = start_weights();
-      if (p_.cos.head_stride | p_.sin.head_stride) angles = load_angles();
+      if (is_across) weight = load_weights();
+      if (plan_.turn.cos | plan_.turn.sin) {
+        cos_ += plan_.turn.cos, sin_ += plan_.turn.sin;
+        angles = load_angles();
+      }
     }
   }
 
@@ -124,54 +142,63 @@ class HeadPart {
   static constexpr int kSize = Access::kSize;
   using Floats = typename Access::Floats;
 
-  TK_DEVICE bool rotates() const { return pair_ < stream_.pairs; }
-  TK_DEVICE bool holds(int k) const { return is_live_ && columns_[k] < int(p_.tokens.width); }
-  TK_DEVICE Row weights() const { return norm_weights(p_, stream_, head_); }
   TK_DEVICE bool is_normed() const { return kNormed && stream_.norm_weight; }
-  TK_DEVICE int64_t turn_stride() const { return plan_.team_heads * stream_.x.head_stride; }
+  TK_DEVICE Row x_at(int64_t offset) const {
+    return {x_ + offset, stream_.x.step, stream_.x.dtype};
+  }
+  TK_DEVICE Row weights() const {
+    const Row& all = stream_.norm_weight;
+    const int first = column_ + (stream_.norm_heads > 1 ? head_ * int(p_.tokens.width) : 0);
+    return {all.data + first * int(all.step), all.step, all.dtype};
+  }
 
-  TK_DEVICE Array<Raw, 2> fetch(int turn) const {
-    const Row x{x_.data + turn * turn_stride(), x_.step, x_.dtype};
-    const bool is_taken = turn < plan_.turns;
-    return {{access.fetch(x, columns_[0], is_taken && holds(0)),
-             access.fetch(x, columns_[1], is_taken && holds(1))}};
-  }
-  TK_DEVICE Array<Floats, 2> widen(const Array<Raw, 2>& raw) const {
-    return map(raw, [&](const Raw& bits) { return access.widen(bits, x_.dtype); });
-  }
-  TK_DEVICE Array<Operand<Access>, 2> start_weights() const {
-    if constexpr (!kNormed) return {};
+  TK_DEVICE Array<Raw, 2> fetch(const Row& row, bool wanted) const {
     return {
-        {{access, weights(), columns_[0], holds(0)}, {access, weights(), columns_[1], holds(1)}}};
+        {access.fetch(row, 0, wanted && holds_[0]), access.fetch(row, gap_, wanted && holds_[1])}};
   }
-
-  template <class F>
-  TK_DEVICE void each(F f) const {
-#pragma unroll
-    for (int k = 0; k < 2; ++k) {
-      if (holds(k)) f(k, columns_[k]);
-    }
+  TK_DEVICE Array<Floats, 2> widen(const Array<Raw, 2>& raw, DType dtype) const {
+    return map(raw, [&](const Raw& bits) { return access.widen(bits, dtype); });
+  }
+  TK_DEVICE Array<Floats, 2> load_weights() const {
+    if (!is_normed()) return {};
+    const Row row = weights();
+    if (access.can_fetch(row.dtype)) return widen(fetch(row, true), row.dtype);
+    const Row wide{row.data, row.step, DType::kFloat32};
+    return {{holds_[0] ? access.load(wide, 0) : Floats{},
+             holds_[1] ? access.load(wide, gap_) : Floats{}}};
+  }
+  TK_DEVICE Angles<Access> load_angles() const {
+    const Row cos{cos_, p_.cos.step, p_.cos.dtype}, sin{sin_, cos.step, cos.dtype};
+    return {access, {cos, sin}, 0, rotates_};
   }
 
   // A tree over the vectors in the order of their columns: each half, its chunk, and then chunks.
   TK_DEVICE float sum_in_warp(const Array<Floats, 2>& v) const {
     const int half = plan_.half_vectors.value;
-    float sum =
-        fold(warp_sum(Array<float, 2>{{sum_of_squares(v[0]), sum_of_squares(v[1])}}, half), Sum{});
+    const Array<float, 2> own{{sum_of_squares(v[0]), sum_of_squares(v[1])}};
+    float sum = fold(warp_sum(own, half), Sum{});
 #pragma unroll 1
-    for (int step = half; step < min(blockDim.x, kWarpSize); step *= 2)
+    for (int step = half; step < min(blockDim.x, kWarpSize); step *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, step);
+    }
     return sum;
   }
 
+  // The heads of the third and fourth turn are read again when their turn comes, from L1.
   TK_DEVICE float sum_across_heads(const Array<Raw, 2>& first, const Array<Raw, 2>& second) const {
-    const float first_sum = sum_in_warp(widen(first));
-    if (blockDim.x <= kWarpSize) return first_sum;
-    const float second_sum = plan_.turns > 1 ? sum_in_warp(widen(second)) : 0;
+    const auto sum = [&](const Array<Raw, 2>& raw) {
+      return sum_in_warp(widen(raw, stream_.x.dtype));
+    };
+    if (blockDim.x <= kWarpSize) return sum(first);
     __shared__ float sums[kWarpSize];
     const int warps = blockDim.x / kWarpSize;
-    if (lane_index() < plan_.turns)
-      sums[lane_index() * warps + threadIdx.x / kWarpSize] = lane_index() ? second_sum : first_sum;
+    const Array<Raw, 2> all[] = {first, second, fetch(x_at(2 * plan_.turn.x), plan_.turns > 2),
+                                 fetch(x_at(3 * plan_.turn.x), plan_.turns > 2)};
+#pragma unroll
+    for (int turn = 0; turn < 4 && turn < plan_.turns; ++turn) {
+      const float own = sum(all[turn]);
+      if (lane_index() == 0) sums[turn * warps + threadIdx.x / kWarpSize] = own;
+    }
     __syncthreads();
     return warp_sum(lane_index() < plan_.turns * warps ? sums[lane_index()] : 0.0f);
   }
@@ -181,10 +208,10 @@ class HeadPart {
   const ResidentStream& plan_;
   const Access access{};
   CompactIndex at_;
-  Row x_;
-  int head_, pair_;
-  Array<int, 2> columns_;
-  bool is_live_;
+  char *x_, *cos_, *sin_;  // At this thread's first vector.
+  int head_, column_;
+  int gap_;  // Columns from the first vector to the second.
+  bool holds_[2], rotates_;
 };
 
 template <class Access, bool kNormed>
@@ -193,7 +220,7 @@ __global__ void __launch_bounds__(kMaxNormWidth / (2 * Access::kSize))
                     const __grid_constant__ ResidentPlan plan) {
   const int index = stream_of_block(p, plan.streams);
   HeadPart<Access, kNormed> part(p, p.streams[index], plan.streams[index]);
-  if (blockIdx.x < plan.prefetching_blocks) part.prefetch(0), part.prefetch_operands();
+  if (blockIdx.x < plan.prefetching_blocks) part.prefetch({}), part.prefetch_operands();
   wait_for_previous_kernel();
   release_next_kernel();
   part.run(plan.tokens_ahead);

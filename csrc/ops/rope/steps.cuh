@@ -17,18 +17,18 @@ TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParam
   return index;
 }
 
-TK_DEVICE Row norm_weights(const RopeParams& p, const HeadStream& stream, int head) {
-  const Row& all = stream.norm_weight;
-  return {all.address(stream.norm_heads > 1 ? head * int(p.tokens.width) : 0), all.step, all.dtype};
+template <class Access, class Floats>
+TK_DEVICE Array<Floats, 2> round(Access access, const Array<Floats, 2>& v, DType dtype) {
+  return {{access.round(v[0], dtype), access.round(v[1], dtype)}};
 }
 
 /// The result of rms_norm, rounded.
-template <class Access, class Floats>
-TK_DEVICE Floats normalize(const RopeParams& p, Access access, Floats v, float inv_rms,
-                           const Floats& weight, DType dtype) {
+template <class Access, class Vectors>
+TK_DEVICE Vectors normalize(const RopeParams& p, Access access, Vectors v, float inv_rms,
+                            const Vectors& weight, DType dtype) {
   v *= inv_rms;
-  if (p.norm_is_stepwise) v = access.round(v, dtype);
-  return access.round(v * weight, dtype);
+  if (p.norm_is_stepwise) v = round(access, v, dtype);
+  return round(access, v * weight, dtype);
 }
 
 /// A vector of cosines and one of sines.
@@ -66,15 +66,27 @@ class Angles {
   Floats cos_{}, sin_{};
 };
 
-template <class Access, class Floats>
-TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, Access access,
-                     const Row& target, int head, int column, Floats v) {
-  if (stream.is_converted) {
-    v = access.round(v, stream.x.dtype) * reciprocal_of(p.cache_of(stream).scale_of(head));
-    if (p.kv.element_size == 1)
-      return access.store_bytes(target, column, quantize(v, target.dtype));
+/// `place(k, put)` calls `put(access, row, column)`, if vector k has a place.
+template <class Floats, class Place>
+TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, int head,
+                     const Array<Floats, 2>& v, Place place) {
+  const auto each = [&](auto put) {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      place(k, [&](auto access, const Row& row, int column) { put(access, row, column, v[k]); });
+    }
+  };
+  if (!stream.is_converted) {
+    return each([](auto access, const Row& row, int column, const Floats& values) {
+      access.store(row, column, values);
+    });
   }
-  access.store(target, column, v);
+  const float factor = reciprocal_of(p.cache_of(stream).scale_of(head));
+  each([&](auto access, const Row& row, int column, const Floats& values) {
+    const Floats scaled = access.round(values, stream.x.dtype) * factor;
+    if (p.kv.element_size > 1) return access.store(row, column, scaled);
+    access.store_bytes(row, column, quantize(scaled, row.dtype));
+  });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -37,22 +37,21 @@ TK_DEVICE void run_unit(const RopeParams& p, const HeadStream& stream, const Row
   const int64_t slot = appends ? read_index(p.slots[at], 0) : 0;
   if (appends && !p.has_slot(slot)) return;
 
-  Array<Strided::Floats, 2> v;
-#pragma unroll
-  for (int k = 0; k < 2; ++k) {
-    v[k] = access[k].load(stream.x.head(at, head), columns[k]);
-    if (!stream.norm_weight) continue;
-    v[k] = normalize(p, access[k], v[k], inv_rms,
-                     access[k].load(norm_weights(p, stream, head), columns[k]), stream.x.dtype);
+  const auto load = [&](const Row& row) -> Array<Strided::Floats, 2> {
+    return {{access[0].load(row, columns[0]), access[1].load(row, columns[1])}};
+  };
+  auto v = load(stream.x.head(at, head));
+  if (Row weights = stream.norm_weight) {
+    if (stream.norm_heads > 1) weights.data = weights.address(head * p.tokens.width);
+    v = normalize(p, last, v, inv_rms, load(weights), stream.x.dtype);
   }
-  if (p.positions && pairs > 0 && !p.has_position(position)) {
+  if (p.is_lost(stream, position)) {
     fill(v, NAN);
   } else if (rotates) {
     Angles(Strided{pairs}, p.angles(at, head, position), pair, true).rotate(p, v, stream.x.dtype);
   }
   const Row target = appends ? p.cache_row(stream, slot, head) : p.out.head(at, head);
-#pragma unroll
-  for (int k = 0; k < 2; ++k) store(p, stream, access[k], target, head, columns[k], v[k]);
+  store(p, stream, head, v, [&](int k, auto put) { put(access[k], target, columns[k]); });
 }
 
 static __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
