@@ -23,12 +23,17 @@ class _Explainer:
         inputs = (inputs[0].array, *inputs[1:])
         if inputs[0] is None:
             raise op.not_an_array(op.inputs[0], None)
-        views = [
-            array if array is None or array is Unwanted else export(op, name, array, written=False)
-            for name, array in zip(op.inputs + op.outputs, inputs + outs, strict=True)
-        ]
-        count = len(inputs)
-        raise _Explanation(op.explain(tuple(views[:count]), tuple(views[count:]), attributes))
+        views = [_view(op, name, x, False) for name, x in zip(op.inputs, inputs, strict=True)]
+        buffers = [_view(op, name, x, True) for name, x in zip(op.outputs, outs, strict=True)]
+        raise _Explanation(op.explain(tuple(views), tuple(buffers), attributes))
+
+
+def _view(op: Operator, name: str, array: Any, is_output: bool) -> Any:
+    if array is None or array is Unwanted:
+        return array
+    if hasattr(array, "requires_grad"):  # Nothing runs, so no gradient or version is at stake.
+        return export(op, name, array.detach(), written=False)
+    return export(op, name, array, written=is_output)
 
 
 FRAMEWORKS[_Explainer] = _Explainer

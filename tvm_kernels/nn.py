@@ -19,7 +19,10 @@ class RMSNorm(torch.nn.RMSNorm):
             )
         # PyTorch's default is that of the dtype in which it computes.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        weight = self.weight
+        if weight is not None and weight.dtype != x.dtype:
+            weight = weight.float()
         if axes == 1:
-            return rms_norm(x, self.weight, eps)
-        weight = None if self.weight is None else self.weight.flatten()
+            return rms_norm(x, weight, eps)
+        weight = None if weight is None else weight.flatten()
         return rms_norm(x.flatten(-axes), weight, eps).view(x.shape)

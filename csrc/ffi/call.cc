@@ -34,8 +34,10 @@ std::string describe(const AnyView& value) {
       return value.cast<bool>() ? "True" : "False";
     case kTVMFFIInt:
       return concat(value.cast<int64_t>());
-    case kTVMFFIFloat:
-      return concat(value.cast<double>());
+    case kTVMFFIFloat: {
+      const std::string text = concat(value.cast<double>());
+      return text.find_first_not_of("-0123456789") == text.npos ? text + ".0" : text;
+    }
     case kTVMFFIDataType:
       return to_text(value.cast<DLDataType>());
     case kTVMFFITensor:

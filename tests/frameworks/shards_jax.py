@@ -41,4 +41,13 @@ for kind, spec in itertools.product(
         for result, whole in zip(results, everything(x, update, t), strict=True):
             assert result.sharding.is_equivalent_to(sharding, result.ndim)
             np.testing.assert_array_equal(result, whole)
+
+# Under shard_map a result varies as its inputs do, so it can be a loop's carry.
+twice = jax.shard_map(
+    lambda part: jax.lax.fori_loop(0, 2, lambda _, carry: tk.rms_norm(carry, weight), part),
+    mesh=jax.make_mesh((4,), ("a",), (AxisType.Auto,)),
+    in_specs=PartitionSpec("a"),
+    out_specs=PartitionSpec("a"),
+)
+np.testing.assert_array_equal(twice(x), tk.rms_norm(tk.rms_norm(x, weight), weight))
 print("all devices are right")

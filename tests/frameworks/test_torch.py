@@ -181,6 +181,30 @@ def test_gradients_are_never_dropped(torch_host, torch, compiles):
         assert tk.rms_norm(x, weight, out=x) is x
 
 
+def test_tangents_are_never_dropped(torch_host, torch):
+    x = torch.ones(2, 8, device=torch_host.device)
+
+    def tangent(function):
+        return torch.func.jvp(function, (x,), (x,))[1]
+
+    calls = [
+        lambda: tangent(tk.rms_norm),
+        lambda: tangent(lambda a: torch.ops.tvm_kernels.residual_gate_add(a, a, a)),
+        lambda: torch.compile(tangent, backend="aot_eager", fullgraph=True)(tk.rms_norm),
+    ]
+    for call in calls:
+        with pytest.raises(RuntimeError, match="tvm_kernels is forward only"):
+            call()
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="weight requires grad"):
+        tk.rms_norm(np.ones(8, "f"), forward_ad.make_dual(x[0], x[1]))
+
+
+def test_explain_takes_parameters(torch_host, torch):
+    x = torch.ones(8, device=torch_host.device)
+    assert tk.explain(tk.rms_norm, x, torch.nn.Parameter(x)) == tk.explain(tk.rms_norm, x, x)
+
+
 def test_errors_while_tracing(torch_host, torch):
     x = torch.ones(2, 8, device="meta")
     with pytest.raises(ValueError, match=r"rms_norm: weight has shape \[7\], expected \[8\]"):
@@ -202,5 +226,6 @@ def test_module_is_a_drop_in(torch_host, torch, shape, options, rng):
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(torch.compile(ours, fullgraph=True)(x), theirs(x))
     torch.testing.assert_close(ours.bfloat16()(x.bfloat16()), theirs.bfloat16()(x.bfloat16()))
+    torch.testing.assert_close(ours(x), theirs.float()(x))
     with pytest.raises(ValueError, match="RMSNorm: x has shape"):
         ours(x[..., 1:])

@@ -1,5 +1,7 @@
 """Small random configurations of the real classes."""
 
+import functools
+
 import pytest
 
 import tvm_kernels as tk
@@ -91,6 +93,26 @@ def test_float32_agrees_until_undone(torch, case, launches):
     assert torch.equal(run(), before) and launches == counts
 
 
+def test_later_hooks_on_fused_norms_are_honoured(torch, case):
+    model, run, _ = case
+    with tk.integrations.diffusers.patch(model):
+        for name, module in model.named_modules():
+            if name.endswith("norm2"):
+                module.forward = lambda x, forward=module.forward: forward(x) / 2
+        patched = run()
+    torch.testing.assert_close(patched, run(), rtol=0, atol=2e-4)
+
+
+def test_a_patched_model_compiles(torch, case):
+    model, run, _ = case
+    before, graphs = run(), []
+    tk.integrations.diffusers.patch(model)
+    torch.compiler.reset()
+    model.compile(fullgraph=True, backend=lambda graph, _: (graphs.append(graph.code), graph)[1])
+    torch.testing.assert_close(run(), before, rtol=0, atol=2e-4)
+    assert "tvm_kernels.gate_add_norm_modulate" in graphs[0]
+
+
 def test_bfloat16_rounds_as_the_eager_model_does(torch, case):
     model, run, _ = case
     exact = run()
@@ -99,6 +121,6 @@ def test_bfloat16_rounds_as_the_eager_model_does(torch, case):
     # Its own timestep embedding is less exact than ours, which would hide what is tested here.
     for module in model.modules():
         if type(module).__name__ == "Timesteps":
-            module.forward = module.forward
+            module.forward = functools.partial(module.forward)
     assert "timestep" not in tk.integrations.diffusers.patch(model).replaced
     assert (run() - eager).float().norm() < (eager - exact).norm() / 4

@@ -1,6 +1,7 @@
 """Small random configurations of the real classes."""
 
 import copy
+import pickle
 
 import pytest
 
@@ -103,6 +104,44 @@ def test_only_this_instance_changes_until_undone(torch, build, launches):
     generate(torch, model, "left")
     assert not launches and model.config is config
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_changes_to_the_configuration_are_kept(torch, build, part, tmp_path):
+    model = build("Llama").get_submodule(part)
+    with tk.integrations.transformers.patch(model):
+        assert isinstance(model.config, type(model).config_class)
+        model.resize_token_embeddings(120, mean_resizing=False)
+        model.config.output_attentions = True
+        model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    assert loaded.config.vocab_size == model.config.vocab_size == 120
+    assert loaded.config.output_attentions and model.config.output_attentions
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_work_and_can_be_patched(torch, build, launches, duplicate):
+    model = build("Llama", "sdpa")
+    before = generate(torch, model, "left")
+    with tk.integrations.transformers.patch(model) as patch:
+        assert b"tvm_kernels" not in pickle.dumps(model)
+        twin = duplicate(model)
+        assert_alike(torch, generate(torch, twin, "left"), before)
+    launches.clear()
+    assert_alike(torch, generate(torch, twin, "left"), before)
+    assert not launches
+    assert tk.integrations.transformers.patch(twin).replaced == patch.replaced
+    assert_alike(torch, generate(torch, twin, "left"), before)
+    assert launches["decode_attention"] == 14
+
+
+def test_a_later_hook_or_swap_of_the_activation_is_honoured(torch, build):
+    model = build("Llama")
+    with tk.integrations.transformers.patch(model):
+        model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *args: args[2] / 2)
+        model.model.layers[1].mlp.act_fn = torch.nn.ReLU()
+        patched = generate(torch, model, "left")
+    assert_alike(torch, patched, generate(torch, model, "left"))
 
 
 def test_the_unknown_is_left_alone(torch, build, module, launches):

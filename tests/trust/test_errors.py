@@ -247,6 +247,10 @@ def test_overlaps(torch_host, rng):
         tk.rms_norm(x, out=buffer[:1, 64:].expand(8, 64))
     with pytest.raises(ValueError, match="residual_out overlaps out"):
         tk.add_rms_norm(x, x, out=x, residual_out=x)
+    scale = buffer[1, :1]
+    with pytest.raises(ValueError, match=r"out\.inv_rms overlaps static_scale"):
+        options = {"quant": "int8", "static_scale": scale, "return_inv_rms": True}
+        tk.fused_rms_norm(x[0], **options, out=tk.RmsNormResult(inv_rms=scale))
     with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
         tk.append_kv(cache, cache, *map(torch_host.put, (KV.astype("f"), KV.astype("f"), INDEX)))
     with pytest.raises(ValueError, match="k_cache has a stride of 2 on its last axis"):

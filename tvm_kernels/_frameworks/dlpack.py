@@ -43,12 +43,12 @@ class DLPackAdapter:
     def export(self, array: Array, written: bool) -> Any:
         if isinstance(array, tvm_ffi.Tensor):
             return array
-        device_type, device_id = array.__dlpack_device__()
-        stream = {}
-        if device_type in _ON_GPU:
-            current = tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device_id))
-            stream["stream"] = current or _LEGACY_DEFAULT_STREAM
         try:
+            device_type, device_id = array.__dlpack_device__()
+            stream = {}
+            if device_type in _ON_GPU:
+                current = tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device_id))
+                stream["stream"] = current or _LEGACY_DEFAULT_STREAM
             try:
                 capsule = array.__dlpack__(max_version=(1, 0), **stream)
             except TypeError:  # A producer from before DLPack 1.0.

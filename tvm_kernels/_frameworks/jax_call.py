@@ -70,7 +70,15 @@ class Call:
         mask = numpy.int64(sum(flag << i for i, flag in enumerate(flags)))
         custom_call = jax.ffi.ffi_call(_target(op, texts), structs, input_output_aliases=aliases)
         results = list(custom_call(*operands, present=mask, **numbers))
-        return results[: len(rules)] + results[len(rules) + len(scratch) :]
+        del results[len(rules) : len(rules) + len(scratch)]
+        # Under shard_map, a custom call's results would count as alike on all devices.
+        varying = tuple({a for x in operands for a in jax.typeof(x).manual_axis_type.varying})
+        return [_varying_over(varying, result) for result in results]
+
+
+def _varying_over(axes: tuple, array: Any) -> Any:
+    missing = tuple(a for a in axes if a not in jax.typeof(array).manual_axis_type.varying)
+    return jax.lax.pcast(array, missing, to="varying") if missing else array
 
 
 @functools.cache

@@ -40,16 +40,8 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence
         else:
             has_foreign = True
     if needs_dispatch:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(op, inputs + outs)
         return _run_registered(op, inputs, outs, attributes)
     return launch(op, inputs, outs, attributes, has_foreign)
-
-
-def _refuse_tangents(op: Operator, arrays: tuple) -> None:
-    for array in arrays:
-        if isinstance(array, torch.Tensor) and forward_ad.unpack_dual(array).tangent is not None:
-            raise RuntimeError(torch_ops.forward_only(op.name))
 
 
 def _run_registered(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:

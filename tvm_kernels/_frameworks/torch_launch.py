@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._C import _increment_version
+from torch.autograd.forward_ad import unpack_dual
 
 from .._dtypes import RESULT_DTYPES
 from .._operator import Array, Layout, Operator, Unwanted
@@ -18,7 +19,9 @@ def export(tensor: Any, written: bool) -> Any:
     """For a tensor beside another framework's arrays, where autograd cannot follow."""
     import tvm_ffi
 
-    if tensor.requires_grad and torch.is_grad_enabled():
+    if (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(
+        tensor
+    ).tangent is not None:
         raise Refused(ValueError, "requires grad, which a result of another framework would drop")
     _check_storage(tensor)
     if tensor.is_neg():

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from .._dtypes import dtype_name
 from .._operator import OPERATORS, Array, Operator, Unwanted, placeholder
@@ -33,10 +34,6 @@ def call(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequenc
     results = _with_allocated(op, inputs, outs, attributes)
     (overloads.default if op.updated else overloads.into)(*inputs, *results, *attributes)
     return results + [inputs[i] for i in op.updated]
-
-
-def forward_only(name: str) -> str:
-    return f"{name}: tvm_kernels is forward only, and has no gradient. Use torch.no_grad()"
 
 
 def _with_allocated(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
@@ -101,9 +98,17 @@ def _schema(op: Operator, with_outputs: bool) -> str:
 
 
 def _define(name: str, schema: str, real: Any, fake: Any) -> None:
+    def guarded(function: Any, *args: Any) -> Any:
+        # The dispatcher drops tangents on the way here, so their presence cannot be known.
+        if forward_ad._current_level >= 0:
+            raise RuntimeError(f"{name}: tvm_kernels is forward only, and has no tangent")
+        return function(*args)
+
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tvm_kernels::{name}", fake, lib=_LIBRARY)
+    _LIBRARY.impl(name, lambda *args: guarded(real, *args), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"tvm_kernels::{name}", lambda *args: guarded(fake, *args), lib=_LIBRARY
+    )
 
 
 def _register_functional(op: Operator) -> None:
@@ -184,7 +189,7 @@ def register(op: Operator) -> None:
 
 
 def _no_gradient(grad: Any, shape: Sequence[int], dtype: Any, name: str) -> Any:
-    raise RuntimeError(forward_only(name))
+    raise RuntimeError(f"{name}: tvm_kernels is forward only, and has no gradient")
 
 
 _define(

@@ -4,6 +4,7 @@ There is one for each implementation that it can stand in front of. That one sti
 and whatever `decode_attention` cannot: dropout, attention weights, and masks that add a bias.
 """
 
+import copy
 import functools
 import sys
 from typing import Any
@@ -14,9 +15,40 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import decode_attention
-from ._patch import serves
+from ._patch import Patch, serves
 
 IMPLEMENTATIONS = {original: f"tvm_kernels_{original}" for original in ("eager", "sdpa")}
+
+
+class RoutedConfig:
+    """A model's configuration, but for the name of its attention. All else goes to the original."""
+
+    _config: Any
+    _patch: Patch
+
+    def __init__(self, config: Any, patch: Patch) -> None:
+        self.__dict__.update(_config=config, _patch=patch)
+
+    @property
+    def _attn_implementation(self) -> str:
+        name = self._config._attn_implementation
+        return IMPLEMENTATIONS.get(name, name) if self._patch._is_active else name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self._config)
+
+    def __deepcopy__(self, memo: dict) -> "RoutedConfig":
+        return RoutedConfig(copy.deepcopy(self._config, memo), self._patch)
+
+    def __reduce_ex__(self, protocol: object) -> tuple:
+        """A pickle holds the configuration itself."""
+        return next, (iter([self._config]),)
 
 
 def _mask(original: str, *args: Any, **kwargs: Any) -> Any:

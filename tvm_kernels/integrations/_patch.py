@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -41,29 +41,50 @@ class Patch:
         self._undo_steps.append(functools.partial(setattr, owner, name, getattr(owner, name)))
         setattr(owner, name, value)
 
-    def _replace_forward(self, kind: str, module: Any, fast: Callable[..., Any]) -> None:
+    def _replace_forward(
+        self, kind: str, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
+    ) -> None:
         """`fast(module, ...)` may return NotImplemented, before any effect, to get the original.
 
+        It does the work of the children that `fused` names, so it runs only while they are plain.
         A module whose forward is already another's (an offloading hook, an earlier patch) is left
         alone. One that is wrapped later cannot be unwrapped, so `undo` also switches `fast` off.
         """
-        if "forward" in vars(module):
+        if not _has_own_forward(module):
             return
         original = type(module).forward
+        children = {name: type(getattr(module, name)) for name in fused}
 
         def forward(own: Any, *args: Any, **kwargs: Any) -> Any:
-            result = fast(own, *args, **kwargs) if self._is_active else NotImplemented
+            is_fast = self._is_active and _are_plain(own, children)
+            result = fast(own, *args, **kwargs) if is_fast else NotImplemented
             return original(own, *args, **kwargs) if result is NotImplemented else result
 
         def restore() -> None:
             if vars(module).get("forward") is bound:
                 del module.forward
 
-        module.forward = bound = types.MethodType(
-            functools.update_wrapper(forward, original), module
-        )
+        vars(functools.update_wrapper(forward, original))["patch"] = self
+        module.forward = bound = types.MethodType(forward, module)
         self._undo_steps.append(restore)
         self._count(kind)
+
+
+def _has_own_forward(module: Any) -> bool:
+    """That of its class; or in a copy, what is left of a patch that was undone."""
+    function = getattr(module.forward, "__func__", None)
+    patch = getattr(function, "patch", None)
+    return function is type(module).forward or (isinstance(patch, Patch) and not patch._is_active)
+
+
+def _are_plain(module: Any, children: dict[str, type]) -> bool:
+    for name, kind in children.items():
+        child = getattr(module, name)
+        if type(child) is not kind or "forward" in child.__dict__:
+            return False
+        if child._forward_hooks or child._forward_pre_hooks:
+            return False
+    return True
 
 
 def modules_of(model: Any) -> list[Any]:

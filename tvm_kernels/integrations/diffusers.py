@@ -82,5 +82,5 @@ def patch(model: torch.nn.Module) -> Patch:
         elif name in _REPLACEMENTS:
             kind, forward, children = _REPLACEMENTS[name]
             if _is_known(module, forward, children):
-                changes._replace_forward(kind, module, forward)
+                changes._replace_forward(kind, module, forward, children)
     return changes

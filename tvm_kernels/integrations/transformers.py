@@ -1,6 +1,5 @@
 """Runs transformers' Llama, Mistral, Qwen2, Qwen3, Gemma 2 and T5 models on this library."""
 
-import copy
 import functools
 import inspect
 import types
@@ -115,16 +114,16 @@ def _rotating_forward(attention_class: Any) -> Any:
 
 
 def _route_attention(changes: Patch, modules: list[Any], attentions: list[Any]) -> None:
-    """Through a copy of the configuration, as other models may share it."""
-    for config in {id(module.config): module.config for module in attentions}.values():
-        owners = [module for module in modules if vars(module).get("config") is config]
-        implementation = _decode.IMPLEMENTATIONS.get(config._attn_implementation)
-        if implementation is None:
+    """Through a view of the configuration, as other models may share it."""
+    # The stacks of layers make the masks. The model itself keeps its configuration, for its users.
+    stacks = [module for module in modules[1:] if hasattr(module, "layers")]
+    for module in attentions + stacks:
+        config = vars(module).get("config")
+        if type(config) is _decode.RoutedConfig and config._patch._is_active:
             continue
-        own = copy.copy(config)
-        own._attn_implementation = implementation
-        for module in owners:
-            changes._set(module, "config", own)
+        is_known = module in attentions or any(a in attentions for a in module.modules())
+        if is_known and getattr(config, "_attn_implementation", None) in _decode.IMPLEMENTATIONS:
+            changes._set(module, "config", _decode.RoutedConfig(config, changes))
             if module in attentions:
                 changes._count("attention")
 
@@ -144,9 +143,13 @@ def patch(model: torch.nn.Module) -> Patch:
             norm = {"Gemma2": _gemma_norm, None: _t5_norm}.get(family, _llama_norm)
             changes._replace_forward("norm", module, norm)
         elif part == "MLP" and (kind := _activation_of(module.act_fn)):
-            changes._replace_forward("activation", module, functools.partial(_decoder_mlp, kind))
+            changes._replace_forward(
+                "activation", module, functools.partial(_decoder_mlp, kind), ["act_fn"]
+            )
         elif name == "T5DenseGatedActDense" and (kind := _activation_of(module.act)):
-            changes._replace_forward("activation", module, functools.partial(_t5_mlp, kind))
+            changes._replace_forward(
+                "activation", module, functools.partial(_t5_mlp, kind), ["act"]
+            )
         elif part == "Attention":
             attentions.append(module)
             if forward := _rotating_forward(module.__class__):
