@@ -77,7 +77,7 @@ def _has_own_forward(module: Any) -> bool:
     return function is type(module).forward or (isinstance(patch, Patch) and not patch._is_active)
 
 
-def _are_plain(module: Any, children: dict[str, type]) -> bool:
+def _are_plain(module: Any, children: dict[str, Any]) -> bool:
     for name, kind in children.items():
         child = getattr(module, name)
         if type(child) is not kind or "forward" in child.__dict__:
