@@ -107,7 +107,8 @@ class Engine:
             return step
         recorded, graph = self.idle.to(self.model.device), torch.cuda.CUDAGraph()
         step(recorded)  # cuBLAS sets itself up at its first call.
-        with torch.cuda.graph(graph):
+        # Other threads, such as those of JAX, may go on using the GPU.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             logits = step(recorded)
 
         def replay(state: torch.Tensor) -> torch.Tensor:

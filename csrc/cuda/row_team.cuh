@@ -44,25 +44,31 @@ TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
   return fold(map(values, [](float value) { return fabsf(value); }), Max{});
 }
 
-/// The warp's sum of element `lane % N`, in the order of `warp_sum`. At each of the first steps a
-/// lane hands half of its elements to its neighbour, which takes far fewer shuffles.
-template <int N, int kStep = 1>
-TK_DEVICE float spread_warp_sums(const Array<float, N>& values) {
+/// One step of `warp_sum` for N values. A lane hands half of them to its neighbour, while it has
+/// several, which takes far fewer shuffles.
+template <int kStep, int N>
+TK_DEVICE auto spread_sums(const Array<float, N>& values) {
   if constexpr (N == 1) {
-    float sum = values[0];
-#pragma unroll
-    for (int step = kStep; step < kWarpSize; step *= 2)
-      sum += __shfl_xor_sync(kAllLanes, sum, step);
-    return sum;
+    return values + __shfl_xor_sync(kAllLanes, values[0], kStep);
   } else {
     const bool is_odd = threadIdx.x & kStep;
     Array<float, N / 2> kept;
 #pragma unroll
     for (int i = 0; i < N; i += 2) {
-      kept[i / 2] = (is_odd ? values[i + 1] : values[i]) +
-                    __shfl_xor_sync(kAllLanes, is_odd ? values[i] : values[i + 1], kStep);
+      const float even = values[i], odd = values[i + 1];
+      kept[i / 2] = (is_odd ? odd : even) + __shfl_xor_sync(kAllLanes, is_odd ? even : odd, kStep);
     }
-    return spread_warp_sums<N / 2, 2 * kStep>(kept);
+    return kept;
+  }
+}
+
+/// The warp's sum of element `lane % N`, in the order of `warp_sum`.
+template <int kStep = 1, int N>
+TK_DEVICE float spread_warp_sums(const Array<float, N>& values) {
+  if constexpr (kStep == kWarpSize) {
+    return values[0];
+  } else {
+    return spread_warp_sums<2 * kStep>(spread_sums<kStep>(values));
   }
 }
 

@@ -36,7 +36,7 @@ def capture(host, function):
     """(results, replay). The current stream is not the default one."""
     if hasattr(host, "torch"):
         graph = host.torch.cuda.CUDAGraph()
-        with host.torch.cuda.graph(graph):
+        with host.torch.cuda.graph(graph, capture_error_mode="thread_local"):
             return function(), graph.replay
     stream = host.cupy.cuda.get_current_stream()
     stream.begin_capture()

@@ -137,13 +137,15 @@ def test_scales_per_head_where_a_team_has_idle_threads(backend, rng):
 
 
 @pytest.mark.parametrize(
-    ("heads", "norm"), [(30, None), (30, 128), (32, 128), (16, 2048), (48, 6144)]
+    ("heads", "norm"), [(30, None), (30, 128), (32, 128), (16, 2048), (32, 4096), (48, 6144)]
 )
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_heads_taken_in_turns(backend, heads, norm, interleaved, rng):
+@pytest.mark.parametrize(("interleaved", "pairs"), [(False, 64), (False, 16), (True, 64)])
+def test_heads_taken_in_turns(backend, heads, norm, interleaved, pairs, rng):
     """So many tokens make a GPU thread take several heads. They repeat, to keep this quick."""
-    x, angles = normal(rng, (8, heads, 128), "float16"), tables(rng, (8, heads, 64), "float16")
-    options = {"norm_weight": norm and normal(rng, norm, "float16"), "interleaved": interleaved}
+    dtype = "float32" if heads == 16 else "float16"
+    x = normal(rng, (8, heads, 128), dtype)
+    angles = tables(rng, (8, heads if heads == 30 else 1, pairs), dtype)
+    options = {"norm_weight": norm and normal(rng, norm, dtype), "interleaved": interleaved}
     few, order = verify(backend, tk.rope, x, *angles, **options), rng.integers(0, 8, 2200)
     many = call(backend, tk.rope, x[order], *(a[order] for a in angles), **options)
     assert_same_bits(many, few[order])

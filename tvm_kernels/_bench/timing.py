@@ -42,7 +42,7 @@ def on_gpu(calls: Sequence[Call]) -> float:
     torch.cuda.synchronize()
     # `torch.cuda.graph` would free cached memory, and the driver's scrubbing of it would be timed.
     with torch.cuda.stream(_capture_stream()):
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
             for i in range(count):
                 results.append(calls[i % len(calls)]())

@@ -55,7 +55,9 @@ def _allocation(out: str, layout: str) -> Iterator[str]:
 
 def _allocate(first: Any, shape: Sequence[int] | None, name: Any) -> Any:
     dtype = DTYPES.get(name, first.dtype) if type(name) is str else first.dtype
-    return torch.empty(first.shape if shape is None else shape, dtype=dtype, device=first.device)
+    shape = first.shape if shape is None else shape
+    # Sizes are parsed much faster one by one than as a sequence.
+    return torch.empty(*shape or [()], dtype=dtype, device=first.device)
 
 
 def _write(op: Operator) -> Shortcut:

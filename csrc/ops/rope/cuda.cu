@@ -72,8 +72,10 @@ void launch_resident(const Params& p, const Launcher& launcher) {
   const bool is_large =
       p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
   const auto turns_of = [&](const HeadStream& stream) {
-    // More than two lengthen the grid's tail, which only the longer set-up of a norm repays.
-    int turns = is_large ? std::gcd(stream.heads, stream.norm_weight ? 4 : 2) : 1;
+    // More than two lengthen the grid's tail, which only a longer set-up repays. Angles per head
+    // are loaded turn by turn.
+    const bool sets_up_long = (stream.norm_weight || p.slots) && p.cos.head_stride == 0;
+    int turns = is_large ? std::gcd(stream.heads, sets_up_long ? 4 : 2) : 1;
     // Each turn of a norm across heads is at least two whole warps of the sum's tree.
     const auto splits_tree = [&] {
       return stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;

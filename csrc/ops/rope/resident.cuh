@@ -92,18 +92,17 @@ class HeadPart {
     const int64_t position = holds_[0] && p_.positions ? read_index(p_.positions[at_], 0) : 0;
     const int64_t slot = holds_[0] && appends ? read_index(p_.slots[at_], 0) : 0;
     if (tokens_ahead > 0 && at_.at[0] + tokens_ahead < p_.tokens.extent[0]) prefetch(plan_.ahead);
-    float inv_rms =
-        is_across ? inverse_rms(sum_across_heads(raw, next), plan_.inverse_width, p_.eps) : 0;
-    Array<Floats, 2> weight = load_weights();
     const bool is_lost = p_.is_lost(stream_, position);
+    const float own_sum = is_across ? sum_turns_in_warp(raw, next) : 0;
+    Array<Floats, 2> weight = load_weights();
     if (p_.positions) {
       cos_ += position * p_.cos_position_stride, sin_ += position * p_.sin_position_stride;
     }
-    if (__builtin_expect(is_lost, 0)) {
-      // These bits are NaN in every dtype.
-      fill(raw, ~0u), fill(next, ~0u), rotates_ = false;
-    }
+    rotates_ &= !is_lost;
     Angles<Access> angles = load_angles();
+    float inv_rms = is_across ? inverse_rms(sum_warps(own_sum), plan_.inverse_width, p_.eps) : 0;
+    // These bits are NaN in every dtype.
+    if (__builtin_expect(is_lost, 0)) fill(raw, ~0u), fill(next, ~0u);
     Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
     const bool is_stored = holds_[0] && (!appends || p_.has_slot(slot));
     const int fetches = is_lost ? 0 : plan_.turns - 1;
@@ -184,23 +183,38 @@ class HeadPart {
     return sum;
   }
 
-  // The heads of the third and fourth turn are read again when their turn comes, from L1.
-  TK_DEVICE float sum_across_heads(const Array<Raw, 2>& first, const Array<Raw, 2>& second) const {
-    const auto sum = [&](const Array<Raw, 2>& raw) {
-      return sum_in_warp(widen(raw, stream_.x.dtype));
-    };
-    if (blockDim.x <= kWarpSize) return sum(first);
-    __shared__ float sums[kWarpSize];
-    const int warps = blockDim.x / kWarpSize;
-    const Array<Raw, 2> all[] = {first, second, fetch(x_at(2 * plan_.turn.x), plan_.turns > 2),
-                                 fetch(x_at(3 * plan_.turn.x), plan_.turns > 2)};
+  // The same tree for all turns at once. As in `spread_warp_sums`, a lane ends with the sum of turn
+  // `lane % 4`. The third and fourth turn's heads are read again when their turn comes, from L1.
+  TK_DEVICE float sum_turns_in_warp(const Array<Raw, 2>& first, const Array<Raw, 2>& second) const {
+    if (plan_.turns == 1) return sum_in_warp(widen(first, stream_.x.dtype));
+    const Array<Raw, 2> heads[] = {first, second, fetch(x_at(2 * plan_.turn.x), plan_.turns > 2),
+                                   fetch(x_at(3 * plan_.turn.x), plan_.turns > 2)};
+    Array<float, 4> early, late;  // Of each turn's two vectors.
 #pragma unroll
-    for (int turn = 0; turn < 4 && turn < plan_.turns; ++turn) {
-      const float own = sum(all[turn]);
-      if (lane_index() == 0) sums[turn * warps + threadIdx.x / kWarpSize] = own;
+    for (int turn = 0; turn < 4; ++turn) {
+      const Array<Floats, 2> v = widen(heads[turn], stream_.x.dtype);
+      early[turn] = sum_of_squares(v[0]), late[turn] = sum_of_squares(v[1]);
     }
+    return join_halves(early, late);
+  }
+
+  template <int kStep = 1, int N>
+  TK_DEVICE float join_halves(Array<float, N> early, Array<float, N> late) const {
+    if constexpr (kStep == kWarpSize) {
+      return early[0] + late[0];
+    } else {
+      if (kStep == plan_.half_vectors.value) early += late, clear(late);
+      return join_halves<2 * kStep>(spread_sums<kStep>(early), spread_sums<kStep>(late));
+    }
+  }
+
+  TK_DEVICE float sum_warps(float own) const {
+    if (blockDim.x <= kWarpSize) return own;
+    __shared__ float sums[kWarpSize];
+    const int warps = blockDim.x / kWarpSize, lane = lane_index();
+    if (lane < plan_.turns) sums[lane * warps + threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    return warp_sum(lane_index() < plan_.turns * warps ? sums[lane_index()] : 0.0f);
+    return warp_sum(lane < plan_.turns * warps ? sums[lane] : 0.0f);
   }
 
   const RopeParams& p_;
