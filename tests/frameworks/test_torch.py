@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from calls import Sample, every_operator
 from harness import as_tuple, assert_same_bits, fetch, normal
+from programs import python
 
 import tvm_kernels as tk
 from tvm_kernels._operator import OPERATORS
@@ -56,6 +57,24 @@ def test_compile_with_dynamic_shapes(torch_host, torch, name):
         with torch._dynamo.config.patch(error_on_recompile=True):
             results = compiled(*sample.on(torch_host))
         assert_same_bits(fetch(torch_host, results), eagerly(torch_host, sample))
+
+
+FIRST_CALL_IS_COMPILED = """
+import {}, numpy
+compiled = torch.compile(lambda x: tvm_kernels.rms_norm(x), fullgraph=True, backend="eager")
+x = torch.ones(8)
+compiled(x)
+for other in (x, torch.nn.Parameter(x), numpy.ones(8, "f")):
+    tvm_kernels.rms_norm(other)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(x)
+"""
+
+
+@pytest.mark.parametrize("imports", ["torch, tvm_kernels", "tvm_kernels, torch"])
+def test_other_calls_cause_no_recompilation(module, imports):
+    module("torch")
+    python("-c", FIRST_CALL_IS_COMPILED.format(imports))
 
 
 @every_operator

@@ -26,15 +26,10 @@ def _is_array_of(module: str, class_name: str, array: object) -> bool:
     return framework is not None and isinstance(array, getattr(framework, class_name))
 
 
-def framework_of(op: Operator, name: str, array: object) -> Any:
-    if type(array) in FRAMEWORKS:
-        return FRAMEWORKS[type(array)]
+def _find_adapter(op: Operator, name: str, array: object) -> Any:
     adapter: Any
     if _is_array_of("torch", "Tensor", array):
         from . import torch_ as adapter
-
-        if adapter.is_dynamo_compiling():  # Remembering it would undo the trace's own guards.
-            return adapter
     elif _is_array_of("numpy", "ndarray", array):
         from .numpy_ import ADAPTER as adapter
     elif _is_array_of("jax", "Array", array):
@@ -45,13 +40,23 @@ def framework_of(op: Operator, name: str, array: object) -> Any:
         from .dlpack import ADAPTER as adapter
     else:
         raise op.not_an_array(name, array)
-    FRAMEWORKS[type(array)] = adapter
     return adapter
+
+
+def framework_of(op: Operator, name: str, array: object) -> Any:
+    if type(array) not in FRAMEWORKS:
+        FRAMEWORKS[type(array)] = _find_adapter(op, name, array)
+    return FRAMEWORKS[type(array)]
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
     """Calls `op` in the way of its first array's framework."""
-    adapter = FRAMEWORKS.get(type(inputs[0])) or framework_of(op, op.inputs[0], inputs[0])
+    compiler = sys.modules.get("torch.compiler")
+    if compiler is not None and compiler.is_dynamo_compiling():
+        # A trace that read FRAMEWORKS would be compiled again whenever that grows.
+        adapter = _find_adapter(op, op.inputs[0], inputs[0])
+    else:
+        adapter = FRAMEWORKS.get(type(inputs[0])) or framework_of(op, op.inputs[0], inputs[0])
     return adapter.run(op, inputs, outs, attributes)
 
 

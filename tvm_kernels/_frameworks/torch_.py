@@ -14,7 +14,7 @@ from . import torch_ops
 from .torch_launch import export, launch
 from .torch_shortcut import PLAIN, SHORTCUTS
 
-__all__ = ["export", "is_dynamo_compiling", "run"]
+__all__ = ["export", "run"]
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
