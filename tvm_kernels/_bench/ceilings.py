@@ -43,7 +43,7 @@ def _kernel(source: str, name: str) -> tk.Kernel:
     return tk.compile_kernel(source, name)
 
 
-def _library_copy(size: int, device: str) -> Call:
+def library_copy(size: int, device: str) -> Call:
     source = _words(size // 8, device)
     return functools.partial(torch.zeros_like(source).copy_, source)
 
@@ -63,9 +63,5 @@ def _read(size: int, device: str) -> Call:
     return functools.partial(_kernel(_READ, "read"), *arguments, grid=grid, block=_THREADS)
 
 
-#: The fastest of each list counts. In a graph, `copy_` sometimes goes to the slower copy engine.
-CEILINGS = {
-    ("copy", "cuda"): (_library_copy, _kernel_copy),
-    ("copy", "cpu"): (_library_copy,),
-    ("read", "cuda"): (_read,),
-}
+#: Of a GPU. The fastest counts, since in a graph `copy_` sometimes goes to the slower copy engine.
+CEILINGS = {"copy": (library_copy, _kernel_copy), "read": (_read,)}

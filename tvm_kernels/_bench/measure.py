@@ -13,7 +13,7 @@ import torch
 
 from . import attention, cpu, host, layer_ops, llama_layer, ltx_block, rows, timing
 from .case import MB, OURS, Case, Contender, Result
-from .ceilings import CEILINGS
+from .ceilings import CEILINGS, library_copy
 
 #: Another library's result may be this far off, so that a lossy float8 path still counts.
 PEER_TOLERANCE = 0.05
@@ -48,12 +48,12 @@ def _set_count(case: Case) -> int:
 
 
 @functools.cache
-def _ceiling(kind: str, size: int, device: str, sets: int) -> float:
+def _gpu_ceiling(kind: str, size: int, sets: int) -> float:
     times = []
-    for prepare in CEILINGS[kind, device]:
-        calls = [prepare(size, device) for _ in range(sets)]
+    for prepare in CEILINGS[kind]:
+        calls = [prepare(size, "cuda") for _ in range(sets)]
         calls[0]()
-        times.append(timing.CLOCKS[device](calls))
+        times.append(timing.on_gpu(calls))
     return min(times)
 
 
@@ -70,6 +70,7 @@ def measure_case(case: Case, peers: str) -> Result:
     result = Result(case.group, case.name, case.bytes, case.targets)
     result.peers = [name for name in case.contenders if name != OURS]
     sets = [case.make() for _ in range(_set_count(case))]
+    on_cpu = {}
     for name, contender in _selected(case, peers).items():
         try:
             # Anew for each, as a peer may have worked in place.
@@ -86,12 +87,19 @@ def measure_case(case: Case, peers: str) -> Result:
                 if not error <= (case.tolerance if name == OURS else PEER_TOLERANCE):
                     raise ArithmeticError(f"its relative error is {error:.3g}")
             del got, expected
-            result.times[name] = timing.CLOCKS[case.clock or case.device](calls)
+            if case.device == "cpu":
+                on_cpu[name] = calls
+            else:
+                result.times[name] = timing.CLOCKS[case.clock or case.device](calls)
         except Exception as error:  # A peer's failure is a result too.
             result.failures[name] = _describe(error)
-    if case.ceiling:
+    if case.device == "cpu":
+        if case.ceiling:
+            on_cpu["ceiling"] = [library_copy(case.bytes, "cpu") for _ in sets]
+        result.times = timing.in_turns(on_cpu)
+    elif case.ceiling:
         try:
-            result.times["ceiling"] = _ceiling(case.ceiling, case.bytes, case.device, len(sets))
+            result.times["ceiling"] = _gpu_ceiling(case.ceiling, case.bytes, len(sets))
         except RuntimeError as error:
             result.failures["ceiling"] = _describe(error)
     return result

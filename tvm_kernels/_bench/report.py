@@ -79,12 +79,12 @@ def write_json(results: Sequence[Result], setup: dict[str, str], path: Path) -> 
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:
-    """One dot per case: our speed over its fastest peer's."""
+    """One dot per case of a kernel or layer: our speed over its fastest peer's."""
     from matplotlib.figure import Figure
 
     groups: dict[str, list[float]] = {}
     for result in results:
-        if ratio := result.ratio("peers"):
+        if result.group != "host" and (ratio := result.ratio("peers")):
             groups.setdefault(result.group, []).append(ratio)
     figure = Figure(figsize=(8, 1.3 + 0.4 * len(groups)), layout="constrained")
     axes = figure.subplots()
@@ -92,8 +92,6 @@ def plot(results: Sequence[Result], title: str, path: Path) -> None:
     for y, ratios in enumerate(groups.values()):
         axes.scatter(ratios, [y] * len(ratios), color="tab:blue", alpha=0.45, linewidths=0)
         axes.scatter(statistics.geometric_mean(ratios), y, color="tab:red", marker="|", s=300)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(range(len(groups)), list(groups))
     axes.set_ylim(len(groups) - 0.5, -0.6)
     axes.set(

@@ -4,7 +4,7 @@ import collections
 import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -69,13 +69,24 @@ def _batch(calls: Sequence[Call], count: int) -> float:
     return (time.perf_counter() - start) * 1e6 / count
 
 
-def on_cpu(calls: Sequence[Call]) -> float:
-    """The median of batches of about 20 ms."""
-    count = len(calls)
-    while (seconds := _batch(calls, count) * count / 1e6) < 0.01:
-        count *= 2
-    count = max(round(count * 0.02 / seconds), len(calls))
-    return statistics.median(_batch(calls, count) for _ in range(REPEATS))
+def in_turns(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """For the CPU: each one's median batch of about 20 ms. They take turns, because the speed of a
+    shared machine drifts."""
+
+    def batch_size(calls: Sequence[Call]) -> int:
+        count = len(calls)
+        while (seconds := _batch(calls, count) * count / 1e6) < 0.01:
+            count *= 2
+        return max(round(count * 0.02 / seconds), len(calls))
+
+    def turn(calls: Sequence[Call], count: int) -> float:
+        time.sleep(0.02)  # The threads of the one before stop spinning.
+        calls[-1]()
+        return _batch(calls, count)
+
+    sizes = {name: batch_size(calls) for name, calls in contenders.items()}
+    rounds = [{n: turn(contenders[n], sizes[n]) for n in sizes} for _ in range(2 * REPEATS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in sizes}
 
 
 def on_host(calls: Sequence[Call]) -> float:
@@ -92,4 +103,4 @@ def self_reported(calls: Sequence[Call]) -> float:
     return statistics.median(calls[0]() for _ in range(3)) * 1e6
 
 
-CLOCKS = {"cuda": on_gpu, "cpu": on_cpu, "host": on_host, "self": self_reported}
+CLOCKS = {"cuda": on_gpu, "host": on_host, "self": self_reported}
