@@ -117,7 +117,8 @@ void attend_piece(const Cut& cut, const Sequence& s, int piece, int first_block,
     tile = next;
     if (key + kTileTokens < end) locate(p, s.index, key + kTileTokens, end, next);
     for (int i = 0; i < count; ++i) {
-      (blocks[i].*attend)(p, s, tile, i + 1 < count ? tile : next, blocks[(i + 1) % count].head());
+      Block& block = blocks[i];  // Under UBSan, GCC 12 miscompiles `blocks[i].*attend`.
+      (block.*attend)(p, s, tile, i + 1 < count ? tile : next, blocks[(i + 1) % count].head());
     }
   }
 
