@@ -119,7 +119,8 @@ def decode_attention(
         seq_starts: `[B]`: the positions before it are left padding, and unseen.
         q_lens: `[B]`: how many of the T rows are tokens. The others give zeros and an lse of -inf.
         draft_mask: bool `[B, T, T]` or `[T, T]`: draft i sees draft j. Causal by default. For
-            `window`, a draft's position is the count of tokens it sees, less one.
+            `window`, a draft's position is the count of earlier tokens, padding included, plus the
+            drafts that it sees, less one.
         out_dtype: q's by default. float8_e4m3fn saturates.
         out_scale: The output is divided by it.
         batch_invariant: A sequence's bits do not depend on the batch or the page table's width.

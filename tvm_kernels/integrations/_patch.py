@@ -101,7 +101,7 @@ def class_in(package: str, module: Any) -> str | None:
 
 
 def serves(x: Any, *alike: Any) -> bool:
-    """Whether the operators take `x`, and any of `alike` has its dtype and device too."""
+    """Whether the operators take `x`, and each of `alike` is None or of its dtype and device."""
     return (
         x.dtype in ACTIVATIONS
         and x.device.type in ("cpu", "cuda")
