@@ -4,7 +4,6 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from ._dtypes import RESULT_DTYPES
@@ -90,8 +89,8 @@ class Operator:
         if len(positions) == 1:
             position = positions[0]
             return lambda arguments: rule(arguments[position])
-        pick = itemgetter(*positions)
-        return lambda arguments: rule(*pick(arguments))
+        # torch.compile traces this, and cannot follow an `itemgetter` made beforehand.
+        return lambda arguments: rule(*[arguments[position] for position in positions])
 
     def row_axes(self, inputs: tuple, attributes: tuple) -> Mapping[str, int] | None:
         declared = self._row_axes
@@ -103,7 +102,7 @@ class Operator:
         for (name, kind), value in zip(self.attributes, values, strict=True):
             if type(value) is kind or isinstance(value, symbolic):
                 plain.append(value)
-            elif isinstance(value, _ACCEPTED[kind][0]):
+            elif isinstance(value, _ACCEPTED[kind][0]) or (kind is bool and _is_numpy_bool(value)):
                 plain.append(kind(value))
             elif value is None:
                 plain.append(None)
@@ -139,6 +138,10 @@ _ACCEPTED: dict[type, tuple[Any, str]] = {
     bool: (numbers.Integral, "a bool"),
     str: (str, "a name"),
 }
+
+
+def _is_numpy_bool(value: object) -> bool:
+    return (type(value).__module__, type(value).__name__) == ("numpy", "bool")
 
 
 def _bare(name: str) -> str:

@@ -16,7 +16,7 @@ x, update, gate, weight, cos, t = (
 )
 
 
-def everything(x, update, t):
+def everything(x, update, t, gate=gate):
     return jax.tree.leaves(
         [
             tk.add_rms_norm(x, update, weight),
@@ -30,6 +30,7 @@ def everything(x, update, t):
     )
 
 
+expected = everything(x, update, t)
 for kind, spec in itertools.product(
     (AxisType.Auto, AxisType.Explicit), (("a", "b"), (("a", "b"), None))
 ):
@@ -38,7 +39,7 @@ for kind, spec in itertools.product(
     text = jax.jit(everything).lower(*sharded).compile().as_text()
     assert not re.search("all-gather|all-to-all|all-reduce|collective-permute", text)
     for results in (jax.jit(everything)(*sharded), everything(*sharded)):
-        for result, whole in zip(results, everything(x, update, t), strict=True):
+        for result, whole in zip(results, expected, strict=True):
             assert result.sharding.is_equivalent_to(sharding, result.ndim)
             np.testing.assert_array_equal(result, whole)
 
@@ -50,4 +51,30 @@ twice = jax.shard_map(
     out_specs=PartitionSpec("a"),
 )
 np.testing.assert_array_equal(twice(x), tk.rms_norm(tk.rms_norm(x, weight), weight))
+
+
+def assert_right(results):
+    for result, whole in zip(results, expected, strict=True):
+        np.testing.assert_array_equal(result, whole)
+
+
+for kinds in itertools.product((AxisType.Auto, AxisType.Explicit), repeat=2):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), kinds)
+    sharded = jax.device_put((x, update, gate, t), NamedSharding(mesh, PartitionSpec("a")))
+    sharded = (
+        *jax.device_put((x, update), NamedSharding(mesh, PartitionSpec("a", "b"))),
+        *sharded[2:],
+    )
+    over_one_axis = jax.shard_map(
+        lambda x, update, gate, t: everything(x, update, t, gate),
+        mesh=mesh,
+        axis_names={"a"},
+        in_specs=PartitionSpec("a"),
+        out_specs=PartitionSpec("a"),
+    )
+    with jax.set_mesh(mesh):
+        assert_right(jax.jit(everything)(x, update, t))
+        assert_right(everything(*map(jax.numpy.asarray, (x, update, t))))
+        assert_right(jax.jit(everything)(*sharded[:2], t))
+        assert_right(jax.jit(over_one_axis)(*sharded))
 print("all devices are right")

@@ -87,3 +87,31 @@ def test_errors_come_while_tracing(jax_host, jax):
 def test_gradients_raise(jax_host, jax):
     with pytest.raises(ValueError, match="cannot be differentiated"):
         jax.grad(lambda x: tk.rms_norm(x).sum())(jax_host.put(np.ones(8, np.float32)))
+
+
+def test_tensors_beside_jax_arrays(jax_host, jax, get_host, rng):
+    other = get_host(f"torch-{jax_host.device}")
+    x, weight = jax_host.put(normal(rng, (2, 8), "float32")), normal(rng, 8, "float32")
+    parameter = other.torch.nn.Parameter(other.put(weight))
+    with pytest.raises(ValueError, match="rms_norm: weight requires grad"):
+        tk.rms_norm(x, parameter)
+    with other.torch.no_grad():
+        assert (tk.rms_norm(x, parameter) == tk.rms_norm(x, jax_host.put(weight))).all()
+    for view in (other.put(np.ones(16, "f"))[::2], other.put(np.ones(1, "f")).expand(8)):
+        with pytest.raises(ValueError, match=r"rms_norm: weight has strides \[[02]\], expected"):
+            tk.rms_norm(x, view)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("source", ["numpy", "torch"])
+def test_64_bit_indices_do_not_wrap(jax_host, jax, get_host, source, traced):
+    if source == "numpy" and jax_host.device == "cuda" and not traced:
+        jax_host = get_host("jax-cpu")  # Only a trace takes NumPy arrays to a GPU.
+    other = get_host("numpy-cpu" if source == "numpy" else f"torch-{jax_host.device}")
+    cache, new = (jax_host.put(np.full((n, 1, 8), v, "f")) for n, v in ((4, 0), (2, 1)))
+    slots = other.put(np.array([2, 1 - 2**32]))
+
+    def append(cache):
+        return tk.append_kv(cache[None], cache[None], new, new, slots)[0]
+
+    assert (jax.jit(append) if traced else append)(cache)[0, :, 0, 0].tolist() == [0, 0, 1, 0]

@@ -151,6 +151,16 @@ def test_compiled_write_to_a_view_with_a_symbolic_offset(torch_host, torch):
     assert (buffer[:, 0] == 0).all() and (buffer[:, 1] == 1).all()
 
 
+@pytest.mark.parametrize("name", [n for n, op in OPERATORS.items() if len(op.outputs) > 1])
+def test_compile_with_only_the_first_output_given(torch_host, torch, name):
+    sample = Sample(name)
+    arrays = sample.on(torch_host)
+    expected = sample.function(*arrays)
+    out = (torch.zeros_like(expected[0]), *[None] * (len(expected) - 1))
+    results = torch.compile(sample.function, fullgraph=True, backend="aot_eager")(*arrays, out=out)
+    assert_same_bits(fetch(torch_host, (out[0], *results[1:])), fetch(torch_host, expected))
+
+
 def record_launches(function):
     op, launches = OPERATORS["append_kv"], []
     real = op.function

@@ -95,6 +95,42 @@ def test_other_ways_to_generate(torch, build, options):
     torch.testing.assert_close(after.attentions, before.attentions)
 
 
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Gemma2"])
+def test_a_static_cache_is_served(torch, build, launches, family, attention):
+    model, options = build(family, attention), {"cache_implementation": "static"}
+    before = generate(torch, model, "left", **options, disable_compile=True)
+    with tk.integrations.transformers.patch(model):
+        assert_alike(torch, generate(torch, model, "left", **options, disable_compile=True), before)
+    assert launches["decode_attention"] == 14
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_a_base_model_is_served(torch, build, launches, family, attention):
+    model = build(family, attention).model
+    token = torch.tensor([[5], [7]], device=model.device)
+    before = model(token).last_hidden_state
+    tk.integrations.transformers.patch(model)
+    torch.testing.assert_close(model(token).last_hidden_state, before, rtol=0, atol=2e-4)
+    assert launches["decode_attention"] == 2
+
+
+def test_a_mask_with_a_bias_is_honoured(torch, build, launches):
+    model = build("Llama")
+    tokens = torch.arange(12, device=model.device).view(2, 6)
+    bias = torch.randn(2, 1, 1, 6, device=model.device)
+
+    def step():
+        cache = model(tokens[:, :5]).past_key_values
+        return model(tokens[:, 5:], attention_mask=bias, past_key_values=cache).logits
+
+    before = step()
+    tk.integrations.transformers.patch(model)
+    torch.testing.assert_close(step(), before, rtol=0, atol=2e-4)
+    assert "decode_attention" not in launches
+
+
 def test_only_this_instance_changes_until_undone(torch, build, launches):
     model = build("Qwen3", "sdpa")
     config, state, twin = model.config, copy.deepcopy(model.state_dict()), type(model)(model.config)
@@ -104,7 +140,7 @@ def test_only_this_instance_changes_until_undone(torch, build, launches):
         generate(torch, twin.eval(), "left")
     generate(torch, model, "left")
     assert not launches and model.config is config
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert [set(vars(m)) for m in model.modules()] == [set(vars(m)) for m in twin.modules()]
 
 
 @pytest.mark.parametrize("part", ["", "model"])
@@ -112,6 +148,7 @@ def test_changes_to_the_configuration_are_kept(torch, build, part, tmp_path):
     model = build("Llama").get_submodule(part)
     with tk.integrations.transformers.patch(model):
         assert isinstance(model.config, type(model).config_class)
+        assert model.base_model.config is model.config
         model.resize_token_embeddings(120, mean_resizing=False)
         model.config.output_attentions = True
         model.save_pretrained(tmp_path)

@@ -75,6 +75,7 @@ BAD = [
     ),
     ("rms_norm", {"weight": 2.0}, TypeError, "weight is of type float, expected an array"),
     ("rms_norm", {"eps": "small"}, TypeError, "eps is .small., expected a number"),
+    ("layer_norm", {"eps": [1]}, TypeError, r"eps is \[1\], expected a number"),
     ("rms_norm", {"eps": float("nan")}, ValueError, "eps is nan, expected a finite"),
     (
         "rms_norm",
@@ -279,3 +280,19 @@ def test_overlap_is_exact_for_equal_strides(data):
             tk.rms_norm(x, out=out)
     else:
         assert tk.rms_norm(x, out=out) is out
+
+
+def test_numpy_scalars_are_options(host, rng):
+    t = host.put(normal(rng, 3, "float32"))
+    plain, of_numpy = (
+        host.get(tk.timestep_embedding(t, dim, flip_sin_to_cos=flip, scale=scale))
+        for dim, flip, scale in ((8, True, 2.0), (np.int64(8), np.True_, np.float32(2)))
+    )
+    assert (plain == of_numpy).all()
+
+
+def test_a_dtype_that_dlpack_lacks():
+    with pytest.raises(TypeError, match="x has dtype datetime64.*, expected one that DLPack has"):
+        tk.rms_norm(np.zeros(8, "M8[s]"))
+    with pytest.raises(TypeError, match="x has dtype .f4, expected this machine's byte order"):
+        tk.rms_norm(np.zeros(8, np.dtype("f").newbyteorder()))

@@ -14,6 +14,8 @@ from .._operator import Array, Operator, Runner
 
 FRAMEWORKS: dict[type, Any] = {}
 
+_PLAIN_SCALARS = (bool, int, float, str, type(None))
+
 
 class Refused(Exception):
     """An array cannot be passed. Holds the kind of error, and what follows the argument's name."""
@@ -65,7 +67,15 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence
                 from . import torch_
 
                 return torch_.run(op, inputs, outs, attributes)
-    return (op.runners.get(type(first)) or _add_runner(op, first))(inputs, outs, attributes)
+    runner = op.runners.get(type(first)) or _add_runner(op, first)
+    try:
+        return runner(inputs, outs, attributes)
+    except TypeError:
+        # Nothing was written. tvm-ffi knows fewer scalar types than we accept, and names the rest
+        # by its own classes, so they are converted or refused here, where it costs good calls nothing.
+        if all(type(value) in _PLAIN_SCALARS for value in attributes):
+            raise
+    return runner(inputs, outs, op.plain_attributes(attributes))
 
 
 def _add_runner(op: Operator, first: Array) -> Runner:

@@ -9,6 +9,7 @@ import numpy
 
 from .._operator import Array, Operator, Unwanted, placeholder
 from . import Refused, framework_of
+from . import export as export_any
 from .dlpack import ADAPTER as _ANY_PRODUCER
 from .jax_call import Call
 from .jax_transforms import batchable
@@ -43,10 +44,36 @@ def _adopt(op: Operator, position: int, inputs: tuple) -> Any:
     name, array, first = op.inputs[position], inputs[position], inputs[0]
     framework_of(op, name, array)
     if not isinstance(array, numpy.ndarray):
-        return jax.numpy.from_dlpack(array)
+        return _import(op, name, array)
     if not isinstance(first, jax.core.Tracer) and next(iter(first.devices())).platform != "cpu":
         raise ValueError(f"{op.name}: {name} is on cpu, expected the device of {op.inputs[0]}")
-    return array
+    return _saturated(array) if _would_wrap(array.dtype.name) else array
+
+
+def _import(op: Operator, name: str, array: Any) -> Any:
+    view = export_any(op, name, array, written=False)  # Refuses what any framework's call would.
+    array = array.detach() if getattr(array, "requires_grad", False) else array
+    try:
+        if not _would_wrap(str(view.dtype)):
+            return jax.numpy.from_dlpack(array)
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            return _saturated(jax.numpy.from_dlpack(array))
+    except jax.errors.JaxRuntimeError as error:
+        if "strid" not in str(error):
+            raise
+        raise ValueError(
+            f"{op.name}: {name} has strides {list(view.strides)}, expected a dense array, as "
+            f"{op.inputs[0]} is a JAX array"
+        ) from error
+
+
+def _would_wrap(dtype: str) -> bool:
+    return dtype == "int64" and not jax.config.jax_enable_x64
+
+
+def _saturated(indices: Any) -> Any:
+    """As int32. JAX would wrap, and so turn an index that is out of range into a valid one."""
+    return indices.clip(-(2**31), 2**31 - 1).astype("int32")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .jax_call import Call
 
@@ -97,16 +97,21 @@ def _sharded(call: Call, row_axes: Mapping[str, int], operands: Sequence[Any]) -
         return jax.shard_map(
             call,
             mesh=sharding.mesh,
+            axis_names=set(sharding.mesh.axis_names) - set(sharding.mesh.manual_axes),
             in_specs=tuple(split[:count]),
             out_specs=split[count:],
             check_vma=False,
         )(*placed)
-    if sharding.mesh.manual_axes and not sharding.mesh.auto_axes:
+    # Under shard_map, JAX does not tell a partitioner how the remaining axes are used.
+    if sharding.mesh.manual_axes or jax.sharding.get_abstract_mesh().manual_axes:
         return call(*operands)
 
     # Otherwise the compiler chooses it.
     def partition(mesh: Any, arguments: Sequence[Any], results: Any) -> tuple:
-        split = [NamedSharding(mesh, spec) for spec in specs(arguments[0].sharding.spec)]
+        given = arguments[0].sharding
+        if not isinstance(given, NamedSharding):  # Nothing in the program names a mesh axis.
+            given = NamedSharding(Mesh(list(given.device_set), "all"), PartitionSpec())
+        split = [NamedSharding(given.mesh, spec) for spec in specs(given.spec)]
         return mesh, call, split[count:], tuple(split[:count])
 
     factors = [

@@ -32,8 +32,10 @@ class NumPyAdapter(DLPackAdapter):
             if array.itemsize and any(stride % array.itemsize for stride in array.strides):
                 text = f"has strides of {array.strides} bytes, expected whole elements"
                 raise Refused(ValueError, text) from error
-            text = f"has dtype {array.dtype}, expected numbers in this machine's byte order"
-            raise Refused(TypeError, text) from error
+            expected = (
+                "one that DLPack has" if array.dtype.isnative else "this machine's byte order"
+            )
+            raise Refused(TypeError, f"has dtype {array.dtype}, expected {expected}") from error
 
     def empty(self, like: Any, view: Any, shape: Sequence[int], dtype: str | None) -> Any:
         return numpy.empty(shape, like.dtype if dtype is None else numpy_dtype(dtype))

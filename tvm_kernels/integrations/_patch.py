@@ -38,11 +38,15 @@ class Patch:
         self.replaced[kind] = self.replaced.get(kind, 0) + 1
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo_steps.append(functools.partial(setattr, owner, name, getattr(owner, name)))
+        self._undo_steps.append(
+            functools.partial(setattr, owner, name, getattr(owner, name))
+            if hasattr(owner, name)
+            else functools.partial(vars(owner).pop, name, None)
+        )
         setattr(owner, name, value)
 
     def _replace_forward(
-        self, kind: str, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
+        self, kind: str | None, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
     ) -> None:
         """`fast(module, ...)` may return NotImplemented, before any effect, to get the original.
 
@@ -67,7 +71,8 @@ class Patch:
         vars(functools.update_wrapper(forward, original))["patch"] = self
         module.forward = bound = types.MethodType(forward, module)
         self._undo_steps.append(restore)
-        self._count(kind)
+        if kind:
+            self._count(kind)
 
 
 def _has_own_forward(module: Any) -> bool:
