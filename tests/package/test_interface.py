@@ -46,6 +46,10 @@ def interface(torch):
     yield signature("nn.RMSNorm.forward", tk.nn.RMSNorm.forward)
     for library in tk.integrations.__all__:
         yield signature(f"integrations.{library}.patch", getattr(tk.integrations, library).patch)
+    patch = tk.integrations.transformers.patch(torch.nn.Identity())
+    for name in sorted(name for name in dir(patch) if not name.startswith("_")):
+        value = getattr(patch, name)
+        yield signature(f"Patch.{name}", value) if callable(value) else f"Patch.{name}"
     yield from symbols()
     for name, op in sorted(OPERATORS.items()):
         yield f"__tvm_ffi_{name}: {c_arguments(op)}"

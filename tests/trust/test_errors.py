@@ -292,7 +292,7 @@ def test_numpy_scalars_are_options(host, rng):
 
 
 def test_a_dtype_that_dlpack_lacks():
-    with pytest.raises(TypeError, match="x has dtype datetime64.*, expected one that DLPack has"):
+    with pytest.raises(TypeError, match=r"x has dtype datetime64.*, expected one that DLPack has"):
         tk.rms_norm(np.zeros(8, "M8[s]"))
-    with pytest.raises(TypeError, match="x has dtype .f4, expected this machine's byte order"):
+    with pytest.raises(TypeError, match=r"x has dtype .f4, expected this machine's byte order"):
         tk.rms_norm(np.zeros(8, np.dtype("f").newbyteorder()))

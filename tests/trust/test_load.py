@@ -109,6 +109,33 @@ def test_rows_past_2_to_the_31_elements(torch_host):
     assert_all(1)
 
 
+LARGE_CALLS = {
+    "layer_norm": lambda x, row, out: tk.layer_norm(x, row, out=out),
+    "norm_modulate": lambda x, row, out: tk.norm_modulate(x, row, row, out=out),
+    "gate_add_norm_modulate": lambda x, row, out: tk.gate_add_norm_modulate(
+        x, x, row, row, row, out=out, residual_out=x
+    )[0],
+    "quantised": lambda x, row, out: tk.fused_rms_norm(x, row, quant="int8", group_size=128).y,
+    "merge_attention": lambda x, row, out: tk.merge_attention(
+        *[x.view(len(x), -1, 128), x[:, ::128].float()] * 2, out=out.view(len(x), -1, 128)
+    )[0],
+    "timestep_embedding": lambda x, row, out: tk.timestep_embedding(
+        x[:, 0].float(), len(row), dtype="float16", out=out
+    ),
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", LARGE_CALLS)
+def test_far_rows_are_as_they_would_be_alone(torch_host, rng, name):
+    torch, call, rows = torch_host.torch, LARGE_CALLS[name], [0, 174762, 174763, 174999]
+    few, row = (torch_host.put(normal(rng, shape, "float16")) for shape in ((4, 12288), 12288))
+    x = few.new_zeros((175000, 12288))
+    x[rows] = few
+    results, expected = call(x, row, x)[rows], call(few, row, few)
+    assert expected.any() and torch.equal(results, expected)
+
+
 def untouched(shape, dtype):
     memory = mmap.mmap(-1, int(np.prod(shape)) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE)
     return np.frombuffer(memory, dtype).reshape(shape)
@@ -135,10 +162,6 @@ def test_results_too_large_for_the_cpu_caches(backend, dtype, spare, rng):
 
 
 def test_a_cache_takes_memory_only_where_it_is_written():
-    def resident_bytes():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * mmap.PAGESIZE
-
     new, slots = np.ones((1, 8, 128), np.float16), np.array([5])
     small, large = ([untouched((n, 16, 8, 128), np.float16) for _ in "kv"] for n in (1, 8192))
     tk.append_kv(*small, new, new, slots)

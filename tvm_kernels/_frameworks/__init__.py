@@ -72,7 +72,7 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence
         return runner(inputs, outs, attributes)
     except TypeError:
         # Nothing was written. tvm-ffi knows fewer scalar types than we accept, and names the rest
-        # by its own classes, so they are converted or refused here, where it costs good calls nothing.
+        # by its own classes. They are converted or refused here, at no cost to good calls.
         if all(type(value) in _PLAIN_SCALARS for value in attributes):
             raise
     return runner(inputs, outs, op.plain_attributes(attributes))
