@@ -12,6 +12,11 @@ DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
 SIZES = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "vocab_size": 99}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
+# Gemma 2 has no "sdpa".
+every_decoder = pytest.mark.parametrize(
+    ("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1]
+)
+
 
 @pytest.fixture
 def build(module, torch, torch_host):
@@ -53,9 +58,7 @@ def assert_alike(torch, ours, theirs):
 
 
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
-@pytest.mark.parametrize(
-    ("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1]
-)
+@every_decoder
 def test_decoders_generate_as_before(torch, build, launches, family, attention, padding):
     model = build(family, attention)
     before, patch = generate(torch, model, padding), tk.integrations.transformers.patch(model)
@@ -95,8 +98,7 @@ def test_other_ways_to_generate(torch, build, options):
     torch.testing.assert_close(after.attentions, before.attentions)
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "Gemma2"])
+@every_decoder
 def test_a_static_cache_is_served(torch, build, launches, family, attention):
     model, options = build(family, attention), {"cache_implementation": "static"}
     before = generate(torch, model, "left", **options, disable_compile=True)
@@ -105,8 +107,7 @@ def test_a_static_cache_is_served(torch, build, launches, family, attention):
     assert launches["decode_attention"] == 14
 
 
-@pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+@every_decoder
 def test_a_base_model_is_served(torch, build, launches, family, attention):
     model = build(family, attention).model
     token = torch.tensor([[5], [7]], device=model.device)
@@ -123,7 +124,7 @@ def test_a_mask_with_a_bias_is_honoured(torch, build, launches):
 
     def step():
         cache = model(tokens[:, :5]).past_key_values
-        return model(tokens[:, 5:], attention_mask=bias, past_key_values=cache).logits
+        return model(tokens[:, 5:], bias, None, cache).logits
 
     before = step()
     tk.integrations.transformers.patch(model)

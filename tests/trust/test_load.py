@@ -109,18 +109,21 @@ def test_rows_past_2_to_the_31_elements(torch_host):
     assert_all(1)
 
 
+def merged_with_itself(x, row):
+    heads, lse = x.view(len(x), -1, 128), x[:, ::128].float()
+    return tk.merge_attention(heads, lse, heads, lse)[0]
+
+
 LARGE_CALLS = {
-    "layer_norm": lambda x, row, out: tk.layer_norm(x, row, out=out),
-    "norm_modulate": lambda x, row, out: tk.norm_modulate(x, row, row, out=out),
-    "gate_add_norm_modulate": lambda x, row, out: tk.gate_add_norm_modulate(
-        x, x, row, row, row, out=out, residual_out=x
+    "layer_norm": lambda x, row: tk.layer_norm(x, row, out=x),
+    "norm_modulate": lambda x, row: tk.norm_modulate(x, row, row, out=x),
+    "gate_add_norm_modulate": lambda x, row: tk.gate_add_norm_modulate(
+        x, x, row, row, row, residual_out=x
     )[0],
-    "quantised": lambda x, row, out: tk.fused_rms_norm(x, row, quant="int8", group_size=128).y,
-    "merge_attention": lambda x, row, out: tk.merge_attention(
-        *[x.view(len(x), -1, 128), x[:, ::128].float()] * 2, out=out.view(len(x), -1, 128)
-    )[0],
-    "timestep_embedding": lambda x, row, out: tk.timestep_embedding(
-        x[:, 0].float(), len(row), dtype="float16", out=out
+    "quantised": lambda x, row: tk.fused_rms_norm(x, row, quant="int8", group_size=128).y,
+    "merge_attention": merged_with_itself,
+    "timestep_embedding": lambda x, row: tk.timestep_embedding(
+        x[:, 0].float(), len(row), dtype="float16", out=x
     ),
 }
 
@@ -132,7 +135,7 @@ def test_far_rows_are_as_they_would_be_alone(torch_host, rng, name):
     few, row = (torch_host.put(normal(rng, shape, "float16")) for shape in ((4, 12288), 12288))
     x = few.new_zeros((175000, 12288))
     x[rows] = few
-    results, expected = call(x, row, x)[rows], call(few, row, few)
+    results, expected = call(x, row)[rows], call(few, row)
     assert expected.any() and torch.equal(results, expected)
 
 
