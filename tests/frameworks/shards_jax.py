@@ -42,6 +42,8 @@ for kind, spec in itertools.product(
         for result, whole in zip(results, expected, strict=True):
             assert result.sharding.is_equivalent_to(sharding, result.ndim)
             np.testing.assert_array_equal(result, whole)
+    for mapped in (jax.vmap(tk.rms_norm), jax.jit(jax.vmap(tk.rms_norm))):
+        np.testing.assert_array_equal(mapped(sharded[0]), tk.rms_norm(x))
 
 # Under shard_map a result varies as its inputs do, so it can be a loop's carry.
 twice = jax.shard_map(
@@ -77,4 +79,8 @@ for kinds in itertools.product((AxisType.Auto, AxisType.Explicit), repeat=2):
         assert_right(everything(*map(jax.numpy.asarray, (x, update, t))))
         assert_right(jax.jit(everything)(*sharded[:2], t))
         assert_right(jax.jit(over_one_axis)(*sharded))
+        for function in (jax.vmap(tk.rms_norm), jax.vmap(jax.vmap(tk.rms_norm))):
+            part = {"in_specs": PartitionSpec("a"), "out_specs": PartitionSpec("a")}
+            for mapped in (function, jax.shard_map(function, axis_names={"a"}, **part)):
+                np.testing.assert_array_equal(jax.jit(mapped)(sharded[0]), tk.rms_norm(x))
 print("all devices are right")

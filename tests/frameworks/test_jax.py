@@ -115,3 +115,9 @@ def test_64_bit_indices_do_not_wrap(jax_host, jax, get_host, source, traced):
         return tk.append_kv(cache[None], cache[None], new, new, slots)[0]
 
     assert (jax.jit(append) if traced else append)(cache)[0, :, 0, 0].tolist() == [0, 0, 1, 0]
+
+
+def test_the_other_byte_order_beside_jax_arrays(get_host, rng):
+    x, weight = get_host("jax-cpu").put(normal(rng, (2, 8), "float32")), normal(rng, 8, "float32")
+    expected = tk.rms_norm(x, weight)
+    assert (tk.rms_norm(x, weight.astype(weight.dtype.newbyteorder())) == expected).all()

@@ -99,22 +99,22 @@ def test_other_ways_to_generate(torch, build, options):
 
 
 @every_decoder
-def test_a_static_cache_is_served(torch, build, launches, family, attention):
+def test_a_static_cache(torch, build, launches, family, attention):
     model, options = build(family, attention), {"cache_implementation": "static"}
     before = generate(torch, model, "left", **options, disable_compile=True)
     with tk.integrations.transformers.patch(model):
         assert_alike(torch, generate(torch, model, "left", **options, disable_compile=True), before)
-    assert launches["decode_attention"] == 14
+    assert attention == "eager" or launches["decode_attention"] == 14
 
 
 @every_decoder
-def test_a_base_model_is_served(torch, build, launches, family, attention):
+def test_a_base_model(torch, build, launches, family, attention):
     model = build(family, attention).model
     token = torch.tensor([[5], [7]], device=model.device)
     before = model(token).last_hidden_state
     tk.integrations.transformers.patch(model)
     torch.testing.assert_close(model(token).last_hidden_state, before, rtol=0, atol=2e-4)
-    assert launches["decode_attention"] == 2
+    assert attention == "eager" or launches["decode_attention"] == 2
 
 
 def test_a_mask_with_a_bias_is_honoured(torch, build, launches):
@@ -149,13 +149,35 @@ def test_changes_to_the_configuration_are_kept(torch, build, part, tmp_path):
     model = build("Llama").get_submodule(part)
     with tk.integrations.transformers.patch(model):
         assert isinstance(model.config, type(model).config_class)
-        assert model.base_model.config is model.config
         model.resize_token_embeddings(120, mean_resizing=False)
         model.config.output_attentions = True
         model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
     assert loaded.config.vocab_size == model.config.vocab_size == 120
     assert loaded.config.output_attentions and model.config.output_attentions
+
+
+def test_the_base_of_a_patched_model_can_be_saved(torch, build, tmp_path):
+    model = build("Llama")
+    tk.integrations.transformers.patch(model)
+    base, tokens = model.model, torch.arange(6, device=model.device)[None]
+    base.save_pretrained(tmp_path)
+    loaded = type(base).from_pretrained(tmp_path, attn_implementation="eager")
+    torch.testing.assert_close(
+        loaded.to(model.device)(tokens)[0], base(tokens)[0], rtol=0, atol=2e-4
+    )
+    assert model.config._attn_implementation == "eager"
+
+
+def test_a_class_that_changed_since_an_earlier_patch(torch, build, monkeypatch):
+    tk.integrations.transformers.patch(build("Llama"))
+    model = build("Llama")
+    attention = type(model.model.layers[0].self_attn)
+    original = attention.forward
+    monkeypatch.setattr(attention, "forward", lambda *a, **k: (original(*a, **k)[0] / 2, None))
+    before = generate(torch, model, "left")
+    tk.integrations.transformers.patch(model)
+    assert_alike(torch, generate(torch, model, "left"), before)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -47,6 +47,8 @@ def _adopt(op: Operator, position: int, inputs: tuple) -> Any:
         return _import(op, name, array)
     if not isinstance(first, jax.core.Tracer) and next(iter(first.devices())).platform != "cpu":
         raise ValueError(f"{op.name}: {name} is on cpu, expected the device of {op.inputs[0]}")
+    if not array.dtype.isnative:  # A cached call would read its bytes as they are.
+        array = array.astype(array.dtype.newbyteorder("="))
     return _saturated(array) if _would_wrap(array.dtype.name) else array
 
 

@@ -97,7 +97,6 @@ def _sharded(call: Call, row_axes: Mapping[str, int], operands: Sequence[Any]) -
         return jax.shard_map(
             call,
             mesh=sharding.mesh,
-            axis_names=set(sharding.mesh.axis_names) - set(sharding.mesh.manual_axes),
             in_specs=tuple(split[:count]),
             out_specs=split[count:],
             check_vma=False,

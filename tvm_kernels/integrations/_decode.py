@@ -7,12 +7,11 @@ and whatever `decode_attention` cannot: dropout, attention weights, and masks th
 import copy
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, create_masks_for_generate
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import decode_attention
@@ -54,41 +53,8 @@ class RoutedConfig:
 
 
 def _mask(original: str, *args: Any, **kwargs: Any) -> Any:
-    return _for_decode(ALL_MASK_ATTENTION_FUNCTIONS[original](*args, **kwargs))
-
-
-def make_masks(make: Callable[..., Any], **options: Any) -> Any:
-    """What one of transformers' `create_..._mask` functions returns, in the form for `_attend`."""
-    masks = make(**options)
-    is_callers_own = masks is options["attention_mask"]
-    if is_callers_own or options["config"]._attn_implementation not in IMPLEMENTATIONS:
-        return masks
-    if isinstance(masks, dict):
-        return {kind: _for_decode(mask) for kind, mask in masks.items()}
-    return _for_decode(masks)
-
-
-class GenerateMasks:
-    """For a static cache, `generate` makes the masks itself, with this hook if a model has it."""
-
-    def __init__(self, patch: Patch) -> None:
-        self._patch = patch
-
-    def __call__(self, **options: Any) -> Any:
-        if self._patch._is_active:
-            return make_masks(create_masks_for_generate, **options)
-        return create_masks_for_generate(**options)
-
-    def __deepcopy__(self, memo: dict) -> "GenerateMasks":
-        return self
-
-    def __reduce_ex__(self, protocol: object) -> tuple:
-        """A pickle holds transformers' own function."""
-        return next, (iter([create_masks_for_generate]),)
-
-
-def _for_decode(mask: Any) -> Any:
     """A decode step's mask is boolean. A float one that arrives later is thus the caller's own."""
+    mask = ALL_MASK_ATTENTION_FUNCTIONS[original](*args, **kwargs)
     if mask is None or mask.shape[2] != 1:
         return mask
     mask = mask == 0 if mask.is_floating_point() else mask

@@ -38,15 +38,11 @@ class Patch:
         self.replaced[kind] = self.replaced.get(kind, 0) + 1
 
     def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo_steps.append(
-            functools.partial(setattr, owner, name, getattr(owner, name))
-            if hasattr(owner, name)
-            else functools.partial(vars(owner).pop, name, None)
-        )
+        self._undo_steps.append(functools.partial(setattr, owner, name, getattr(owner, name)))
         setattr(owner, name, value)
 
     def _replace_forward(
-        self, kind: str | None, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
+        self, kind: str, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
     ) -> None:
         """`fast(module, ...)` may return NotImplemented, before any effect, to get the original.
 
@@ -71,8 +67,7 @@ class Patch:
         vars(functools.update_wrapper(forward, original))["patch"] = self
         module.forward = bound = types.MethodType(forward, module)
         self._undo_steps.append(restore)
-        if kind:
-            self._count(kind)
+        self._count(kind)
 
 
 def _has_own_forward(module: Any) -> bool:

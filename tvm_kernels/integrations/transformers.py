@@ -102,7 +102,6 @@ def _with_globals(function: Any, names: dict[str, Any]) -> Any:
     return changed
 
 
-@functools.cache
 def _rotating_forward(attention_class: Any) -> Any:
     """The class's own forward, with our rotation: transformers has no hook for that alone."""
     name, innermost = "apply_rotary_pos_emb", inspect.unwrap(attention_class.forward)
@@ -113,35 +112,20 @@ def _rotating_forward(attention_class: Any) -> Any:
     )
 
 
-@functools.cache
-def _masking_forward(stack_class: Any) -> Any:
-    """The class's own forward, whose masks are in the form that our attention takes."""
-    innermost = inspect.unwrap(stack_class.forward)
-    makers = {
-        name: functools.partial(_decode.make_masks, innermost.__globals__[name])
-        for name in ("create_causal_mask", "create_sliding_window_causal_mask")
-        if name in innermost.__code__.co_names
-    }
-    return _with_globals(stack_class.forward, makers) if makers else None
-
-
-def _route_attention(changes: Patch, attention: Any) -> bool:
+def _route_attention(changes: Patch, modules: list[Any], attentions: list[Any]) -> None:
     """Through a view of the configuration, as other models may share it."""
-    config = attention.config
-    if config._attn_implementation not in _decode.IMPLEMENTATIONS:  # Or it is routed already.
-        return False
-    family = inspect.getmodule(type(attention))
-    changes._set(attention, "config", _decode.RoutedConfig(config, changes, family))
-    changes._count("attention")
-    return True
-
-
-def _route_masks(changes: Patch, module: Any) -> None:
-    """For a module whose attention layers are all routed."""
-    if hasattr(module, "layers") and (forward := _masking_forward(module.__class__)):
-        changes._replace_forward(None, module, forward)
-    if hasattr(module, "generate") and not hasattr(type(module), "create_masks_for_generate"):
-        changes._set(module, "create_masks_for_generate", _decode.GenerateMasks(changes))
+    # The stacks of layers make the masks. The model itself keeps its configuration, for its users.
+    stacks = [module for module in modules[1:] if hasattr(module, "layers")]
+    for module in attentions + stacks:
+        config = vars(module).get("config")
+        if type(config) is _decode.RoutedConfig and config._patch._is_active:
+            continue
+        is_known = module in attentions or any(a in attentions for a in module.modules())
+        if is_known and getattr(config, "_attn_implementation", None) in _decode.IMPLEMENTATIONS:
+            family = inspect.getmodule(type(module))
+            changes._set(module, "config", _decode.RoutedConfig(config, changes, family))
+            if module in attentions:
+                changes._count("attention")
 
 
 def patch(model: torch.nn.Module) -> Patch:
@@ -150,7 +134,9 @@ def patch(model: torch.nn.Module) -> Patch:
     Only this instance changes, and its state stays as it is. Modules of other classes are left
     alone, as is attention other than "sdpa" and "eager". The patched model is forward only.
     """
-    changes, modules, routed = Patch(), modules_of(model), []
+    changes, modules, attentions = Patch(), modules_of(model), []
+    # For this call only: the class or its module may have changed by the next.
+    rotating_forward = functools.cache(_rotating_forward)
     for module in modules:
         name = class_in("transformers.models", module) or ""
         family = next((family for family in _DECODERS if name.startswith(family)), None)
@@ -167,12 +153,8 @@ def patch(model: torch.nn.Module) -> Patch:
                 "activation", module, functools.partial(_t5_mlp, kind), ["act"]
             )
         elif part == "Attention":
-            if _route_attention(changes, module):
-                routed.append(module)
-            if forward := _rotating_forward(module.__class__):
+            attentions.append(module)
+            if forward := rotating_forward(module.__class__):
                 changes._replace_forward("rope", module, forward)
-    for module in modules:
-        own = [part for name, part in module.named_modules() if name.endswith("self_attn")]
-        if own and all(attention in routed for attention in own):
-            _route_masks(changes, module)
+    _route_attention(changes, modules, attentions)
     return changes
