@@ -97,7 +97,7 @@ class Operator:
         return declared(inputs + attributes) if callable(declared) else declared
 
     def plain_attributes(self, values: tuple, symbolic: tuple[type, ...] = ()) -> tuple:
-        """`values` as exactly their declared types, for frameworks that record them in a graph."""
+        """`values` as exactly their declared types, which graphs and tvm-ffi both take."""
         plain = []
         for (name, kind), value in zip(self.attributes, values, strict=True):
             if type(value) is kind or isinstance(value, symbolic):

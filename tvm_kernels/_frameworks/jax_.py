@@ -8,7 +8,7 @@ import jax
 import numpy
 
 from .._operator import Array, Operator, Unwanted, placeholder
-from . import Refused, framework_of
+from . import Refused
 from . import export as export_any
 from .dlpack import ADAPTER as _ANY_PRODUCER
 from .jax_call import Call
@@ -42,7 +42,6 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Arr
 def _adopt(op: Operator, position: int, inputs: tuple) -> Any:
     """Another framework's array. Under a trace, a NumPy array is a constant as usual."""
     name, array, first = op.inputs[position], inputs[position], inputs[0]
-    framework_of(op, name, array)
     if not isinstance(array, numpy.ndarray):
         return _import(op, name, array)
     if not isinstance(first, jax.core.Tracer) and next(iter(first.devices())).platform != "cpu":
