@@ -115,6 +115,7 @@ def merged_with_itself(x, row):
 
 
 LARGE_CALLS = {
+    "add_rms_norm": lambda x, row: tk.add_rms_norm(x, x, row, residual_out=x)[0],
     "layer_norm": lambda x, row: tk.layer_norm(x, row, out=x),
     "norm_modulate": lambda x, row: tk.norm_modulate(x, row, row, out=x),
     "gate_add_norm_modulate": lambda x, row: tk.gate_add_norm_modulate(
@@ -137,6 +138,26 @@ def test_far_rows_are_as_they_would_be_alone(torch_host, rng, name):
     x[rows] = few
     results, expected = call(x, row)[rows], call(few, row)
     assert expected.any() and torch.equal(results, expected)
+
+
+@pytest.mark.large
+def test_far_tokens_are_rotated_and_stored_as_they_would_be_alone(torch_host, rng):
+    """q, k and v are views of one array, and the caches of another. Both pass 2^31 elements."""
+    torch, rows = torch_host.torch, [0, 174762, 174763, 174999]
+    few, cos, sin = (
+        torch_host.put(normal(rng, shape, "float16")) for shape in ((4, 96, 128), 64, 64)
+    )
+
+    def call(qkv):
+        caches = torch.full_like(qkv, torch.nan).view(-1, 4, 96, 128).split(32, 2)[1:]
+        (q, k, v), slots = qkv.split(32, 1), torch.arange(len(qkv), device=qkv.device)
+        tk.rope_append_kv(q, k, v, cos, sin, None, *caches, slots, out=q)
+        return q, *(cache.flatten(0, 1) for cache in caches)
+
+    qkv = few.new_zeros((175000, 96, 128))
+    qkv[rows] = few
+    for results, expected in zip(call(qkv), call(few), strict=True):
+        assert expected.any() and torch.equal(results[rows], expected)
 
 
 def untouched(shape, dtype):
