@@ -93,13 +93,29 @@ struct SmallFloat {
   }
 };
 
+/// Of two NaNs, an instruction keeps the one that the compiler happened to put first. So results
+/// hold a single kind of NaN, or their bits would depend on which loop served the row.
+TK_INLINE Floats with_one_nan(Floats v) {
+#if defined(__AVX512F__)
+  // The table's first two entries turn quiet and signalling NaNs into the default one.
+  return _mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0);
+#else
+  return Floats(Ints(v) | (v != v));
+#endif
+}
+
+/// For a float32 result that is not part of a vector.
+TK_INLINE void store_scalar(void* target, float value) {
+  write(target, with_one_nan(splat(value))[0]);
+}
+
 struct Float32 {
   using Stored = Floats;
   TK_INLINE static Floats widen(Stored v) { return v; }
-  TK_INLINE static Stored narrow(Floats v) { return v; }
+  TK_INLINE static Stored narrow(Floats v) { return with_one_nan(v); }
   TK_INLINE static Floats round(Floats v) { return v; }
   TK_INLINE static Floats round_own(Floats v) { return v; }
-  TK_INLINE static Stored narrow_exact(Floats v) { return v; }
+  TK_INLINE static Stored narrow_exact(Floats v) { return narrow(v); }
 };
 
 // AVX-512's own conversion is not used, because it flushes subnormals to zero.
@@ -123,21 +139,22 @@ struct Float16 {
   using Stored = Shorts;
 #if defined(__AVX512F__)
   TK_INLINE static Floats widen(Stored v) { return _mm512_cvtph_ps(__m256i(v)); }
-  TK_INLINE static Stored narrow(Floats v) {
+  TK_INLINE static Stored encode(Floats v) {
     return Stored(_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
   }
 #elif defined(__F16C__)
   TK_INLINE static Floats widen(Stored v) { return _mm256_cvtph_ps(__m128i(v)); }
-  TK_INLINE static Stored narrow(Floats v) {
+  TK_INLINE static Stored encode(Floats v) {
     return Stored(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
   }
 #else
   TK_INLINE static Floats widen(Stored v) { return SmallFloat<5, 10>::decode(extend(v), 0x7c00); }
-  TK_INLINE static Stored narrow(Floats v) {
+  TK_INLINE static Stored encode(Floats v) {
     return to_shorts(SmallFloat<5, 10>::encode(v, 65536));
   }
 #endif
-  TK_INLINE static Floats round(Floats v) { return widen(narrow(v)); }
+  TK_INLINE static Stored narrow(Floats v) { return encode(with_one_nan(v)); }
+  TK_INLINE static Floats round(Floats v) { return widen(encode(v)); }
   TK_INLINE static Floats round_own(Floats v) { return round(v); }
   TK_INLINE static Stored narrow_exact(Floats v) { return narrow(v); }
 };

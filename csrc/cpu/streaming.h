@@ -31,15 +31,14 @@ TK_INLINE void finish_streaming() {
 }
 
 /// Whether to stream `result`: it is too large to stay in cache, is not there already as one of
-/// the `inputs`, and its vectors are aligned.
+/// the `inputs`, and its rows are aligned for the widest store.
 template <class... Inputs>
 bool should_stream(const RowSpace& rows, const Rows& result, const Inputs&... inputs) {
   constexpr int64_t kLeastBytes = 16 << 20;
   uint64_t offsets = uintptr_t(result.data);
   for (int64_t stride : result.stride) offsets |= stride;
-  const int size = float_size(result.dtype);
-  return rows.count * rows.width >= kLeastBytes / size && offsets % (kLanes * size) == 0 &&
-         ((result.data != inputs.data) && ...);
+  return rows.count * rows.width >= kLeastBytes / float_size(result.dtype) &&
+         offsets % sizeof(Floats) == 0 && ((result.data != inputs.data) && ...);
 }
 
 }  // namespace TK_ISA

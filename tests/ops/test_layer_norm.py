@@ -55,6 +55,25 @@ def test_options_combine_with_the_bits_of_two_calls(backend, dtype, rng):
         assert_same_bits(verify(backend, tk.norm_modulate, total, *args[3:], **options), y)
 
 
+@pytest.mark.parametrize("wide", [None, "gate", "scale", "shift", "weight", "bias"])
+def test_any_one_parameter_may_be_float32(backend, wide, rng):
+    x, update = (normal(rng, (3, 181), "bfloat16") for _ in range(2))
+    options = {
+        name: normal(rng, 181, "float32" if name == wide else "bfloat16")
+        for name in ("gate", "scale", "shift", "weight", "bias")
+    }
+    for rounding in ("once", "stepwise"):
+        verify(
+            backend,
+            tk.gate_add_norm_modulate,
+            x,
+            update,
+            **options,
+            rounding=rounding,
+            array_layout="stepped",
+        )
+
+
 @pytest.mark.parametrize("width", [64, 1024, 4096, 32768])
 def test_many_rows_have_the_bits_of_few(backend, width, rng):
     for dtype in ACTIVATIONS:

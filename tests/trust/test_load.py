@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from calls import NAMES, Sample, every_operator
-from harness import assert_same_bits, fetch, full, normal, verify
+from harness import ACTIVATIONS, assert_same_bits, fetch, full, normal, verify
 from programs import python
 
 import tvm_kernels as tk
@@ -172,7 +172,8 @@ def test_a_result_in_untouched_memory(rng):
     assert (memory[1:-1] == x + x * x[0]).all() and not memory[[0, -1]].any()
 
 
-@pytest.mark.parametrize(("dtype", "spare"), [("float32", 0), ("float16", 0), ("float16", 4)])
+@pytest.mark.parametrize("spare", [0, 4, 8, 16])
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
 @pytest.mark.parametrize("backend", ["avx2", "avx512"], indirect=True)
 def test_results_too_large_for_the_cpu_caches(backend, dtype, spare, rng):
     """With no spare columns the rows are aligned, which lets their stores bypass the caches."""

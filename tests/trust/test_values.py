@@ -3,7 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, QUANTIZED, assert_same_bits, call, full, normal, verify
+from calls import Sample, every_operator
+from harness import ACTIVATIONS, QUANTIZED, assert_same_bits, bits, call, full, normal, verify
 from paged import paged
 
 import tvm_kernels as tk
@@ -34,6 +35,19 @@ def test_a_bad_value_stays_in_its_row_and_visible(backend, value, width, rng):
         )
         assert_same_bits((y[::2], scale[::2]), (clean[0][::2], clean[2][::2]))
         assert np.isnan(scale[1])
+
+
+@every_operator
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_different_nans_give_the_same_bits_in_any_layout(backend, name, dtype, rng):
+    sample = Sample(name, dtype, head_size=72)
+    for array in sample.arrays:
+        if array.dtype.name in ACTIVATIONS:
+            raw = bits(array)
+            nans = ~rng.integers(0, 64, raw.shape, raw.dtype)
+            array[...] = np.where(rng.random(raw.shape) < 0.3, nans, raw).view(array.dtype)
+    with np.errstate(all="ignore"):
+        verify(backend, sample.op, *sample.args, array_layout="stepped", **sample.options)
 
 
 def test_a_nan_row_has_nan_group_scales(backend, rng):
@@ -114,6 +128,23 @@ def test_every_16_bit_value_through_the_8_bit_conversions(backend, dtype, quant)
         cache, new = full((1, 512, 1, 128), 0, quant), values.reshape(512, 1, 128)
         stored = call(backend, tk.append_kv, cache, cache, new, new, np.arange(512))
         np.testing.assert_array_equal(wide(stored).reshape(2, -1), [exact] * 2)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_in_even_and_odd_columns(backend, dtype, rng):
+    values = np.arange(65536, dtype=np.uint16).view(numpy_dtype(dtype))
+    for row in (values, np.roll(values, 1)):
+        with np.errstate(all="ignore"):
+            verify(
+                backend,
+                tk.residual_gate_add,
+                rng.permutation(row),
+                row,
+                normal(rng, 65536, dtype),
+                array_layout="stepped",
+            )
+            weighted = call(backend, tk.rms_norm, full(65536, 1, dtype), row, 0)
+            np.testing.assert_array_equal(wide(weighted), wide(row))
 
 
 @pytest.mark.parametrize("stored", ["float8_e4m3fn", "int8"])

@@ -89,7 +89,7 @@ void store_final(const Params& p, int sequence, int head, int row, const float* 
     out.dtype == DType::kFloat8E4M3 ? access.store_as(Float8E4M3{}, out, column, values)
                                     : access.store(out, column, values);
   });
-  if (p.lse) write(p.row_of(p.lse, sequence, head, row).data, lse * kLn2);
+  if (p.lse) store_scalar(p.row_of(p.lse, sequence, head, row).data, lse * kLn2);
 }
 
 template <int kRows>

@@ -14,7 +14,7 @@ template <class Access>
       const Floats from_a = w.has_a ? access.load(a, column) * w.a : Floats{};
       access.store(out, column, w.has_b ? from_a + access.load(b, column) * w.b : from_a);
     });
-    write(p.lse[at].data, w.lse);
+    store_scalar(p.lse[at].data, w.lse);
   }
 }
 

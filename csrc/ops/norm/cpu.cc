@@ -2,6 +2,7 @@
 // input. The exception is a stored sum, which the first pass can write for the others to read.
 #include <cfloat>
 
+#include "cpu/pairs.h"
 #include "cpu/row_sum.h"
 #include "ops/norm/params.h"
 
@@ -62,7 +63,9 @@ class RowNorm {
   float inv_rms() const { return inv_rms_; }
 
   TK_INLINE void store() const {
-    each_vector(Access{}, 0, width_, [&](auto access, int64_t column) { finish(access, column); });
+    const bool may_pair = all_have(DType::kBFloat16, gate_, weight_, bias_, multiplier_, shift_);
+    each_pair_or_vector(Access{}, may_pair, 0, width_,
+                        [&](auto access, int64_t column) { finish(access, column); });
   }
 
   /// The scale that a range of columns needs. NaN stays NaN.
@@ -89,39 +92,39 @@ class RowNorm {
   static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
   static constexpr bool kModulated = kFamily == NormFamily::kModulated;
 
-  TK_INLINE Floats hidden(auto access, int64_t column) const {
+  TK_INLINE auto hidden(auto access, int64_t column) const {
     return kAdd && stores_sum_first_ ? access.load(sum_out_, column)
                                      : computed_hidden(access, column);
   }
 
-  TK_INLINE Floats computed_hidden(auto access, int64_t column) const {
-    const Floats x = access.load(x_, column);
+  TK_INLINE auto computed_hidden(auto access, int64_t column) const {
+    const auto x = access.load(x_, column);
     if (!kAdd) return x;
-    Floats addend = access.load(addend_, column);
+    auto addend = access.load(addend_, column);
     if (kModulated && gate_) {
-      addend *= access.load_parameter(gate_, column);
+      addend = addend * access.load_parameter(gate_, column);
       if (product_dtype_ != DType::kFloat32) addend = access.round(addend, product_dtype_);
     }
     return access.round(x + addend, hidden_dtype_);
   }
 
-  TK_INLINE Floats deviation(auto access, Floats h) const {
+  TK_INLINE auto deviation(auto access, auto h) const {
     return kModulated ? access.within_row(h - mean_) : h;
   }
 
-  TK_INLINE Floats normalized(auto access, int64_t column, Floats h) const {
-    Floats v = deviation(access, h) * inv_rms_;
+  TK_INLINE auto normalized(auto access, int64_t column, auto h) const {
+    auto v = deviation(access, h) * inv_rms_;
     if (rounds_norm_) v = access.round(v, result_dtype_);
     return weight_ ? v * (access.load_parameter(weight_, column) + weight_offset_) : v;
   }
 
-  TK_INLINE Floats modulated(auto access, int64_t column, Floats v) const {
+  TK_INLINE auto modulated(auto access, int64_t column, auto v) const {
     if (bias_)
       v = (rounds_norm_ ? access.round(v, result_dtype_) : v) +
           access.load_parameter(bias_, column);
     if (stepwise_) v = access.round(v, result_dtype_);
     if (multiplier_) {
-      const Floats factor = access.load_parameter(multiplier_, column) + multiplier_offset_;
+      const auto factor = access.load_parameter(multiplier_, column) + multiplier_offset_;
       v = stepwise_ && multiplier_.dtype != DType::kFloat32
               ? access.round(v * access.round(factor, multiplier_.dtype), result_dtype_)
               : v * factor;
@@ -135,14 +138,15 @@ class RowNorm {
   }
 
   // Stores everything but the quantised value, which it returns unscaled.
-  TK_INLINE Floats finish(auto access, int64_t column) const {
+  TK_INLINE auto finish(auto access, int64_t column) const {
     // Memory would be idle during this pass, so it fetches the next row.
     __builtin_prefetch(access.address(next_x_, column), 0, 2);
     if (kAdd) __builtin_prefetch(access.address(next_addend_, column), 0, 2);
-    const Floats h = hidden(access, column);
-    Floats v = normalized(access, column, h);
+    const auto h = hidden(access, column);
+    auto v = normalized(access, column, h);
     if (kModulated) v = modulated(access, column, v);
-    const Floats z = kQuant ? smoothed(access, column, v) : v;
+    auto z = v;
+    if constexpr (kQuant) z = smoothed(access, column, v);
     if (!kQuant || result_) access.store(result_, column, v, streams_);
     if (kAdd && sum_out_ && !stores_sum_first_) access.store_exact(sum_out_, column, h);
     return z;
@@ -168,7 +172,7 @@ TK_INLINE void quantize_row(const NormParams& p, const Norm& norm, Format format
   for (int64_t group = 0; group < groups; ++group) {
     const float scale = norm.scale_of(group * size, (group + 1) * size, p.quant);
     norm.store_quantized(format, group * size, (group + 1) * size, scale);
-    write(scales.address(group), scale);
+    store_scalar(scales.address(group), scale);
   }
 }
 
@@ -186,7 +190,7 @@ template <class Access, NormFamily kFamily, bool kAdd>
     } else {
       norm.store();
     }
-    if (p.inv_rms) write(p.inv_rms[at].data, norm.inv_rms());
+    if (p.inv_rms) store_scalar(p.inv_rms[at].data, norm.inv_rms());
   }
   if (streams) finish_streaming();
 }

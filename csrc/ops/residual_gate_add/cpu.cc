@@ -1,4 +1,4 @@
-#include "cpu/row_access.h"
+#include "cpu/pairs.h"
 #include "ops/residual_gate_add/params.h"
 
 namespace tvm_kernels::cpu {
@@ -8,14 +8,15 @@ template <class Access>
 [[gnu::flatten]] void run_tiles(const GateParams& p, int64_t begin, int64_t end) {
   const DType product_dtype = p.product_dtype;
   const bool streams = should_stream(p.rows, p.y, p.residual, p.update);
+  const bool may_pair = p.gate.step == 0 || p.gate.dtype == DType::kBFloat16;
   for (int64_t tile = begin; tile < end; ++tile) {
     const auto [at, first, last] = RowTile(p.rows, tile);
     const Row residual = p.residual[at], update = p.update[at], gate = p.gate[at], y = p.y[at];
-    const Floats row_gate = gate.step == 0 ? splat(Strided{1}.load(gate, 0)[0]) : Floats{};
-    each_vector(Access{}, first, last, [&](auto access, int64_t column) {
+    const float row_gate = gate.step == 0 ? Strided{1}.load(gate, 0)[0] : 0;
+    each_pair_or_vector(Access{}, may_pair, first, last, [&](auto access, int64_t column) {
       // The library is compiled without contraction, so the product is rounded before the sum.
-      Floats product = access.load(update, column) *
-                       (gate.step == 0 ? row_gate : access.load_parameter(gate, column));
+      auto product = access.load(update, column);
+      product = gate.step == 0 ? product * row_gate : product * access.load_parameter(gate, column);
       if (product_dtype != DType::kFloat32) product = access.round_own(product, product_dtype);
       access.store(y, column, access.load(residual, column) + product, streams);
     });
