@@ -44,6 +44,13 @@ endfunction()
 add_cpu_kernels(Baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
+  # On Skylake and its successors up to Cascade Lake, a jump across a 32-byte boundary keeps its
+  # loop out of the decoded cache, so a kernel's speed would depend on where its code falls.
+  include(CheckCompilerFlag)
+  check_compiler_flag(CXX -Wa,-mbranches-within-32B-boundaries can_align_jumps)
+  if(can_align_jumps)
+    list(APPEND avx2 -Wa,-mbranches-within-32B-boundaries)
+  endif()
   add_cpu_kernels(Avx2 ${avx2})
   add_cpu_kernels(Avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()

@@ -96,11 +96,12 @@ struct SmallFloat {
 /// Of two NaNs, an instruction keeps the one that the compiler happened to put first. So results
 /// hold a single kind of NaN, or their bits would depend on which loop served the row.
 TK_INLINE Floats with_one_nan(Floats v) {
+  const Floats usual = Floats(Bits{} + 0x7fc00000);
 #if defined(__AVX512F__)
-  // The table's first two entries turn quiet and signalling NaNs into the default one.
-  return _mm512_fixupimm_ps(v, v, _mm512_set1_epi32(0x33), 0);
+  // The table has a digit per class of value: 0 takes `usual` for both kinds of NaN, and 1 keeps v.
+  return _mm512_fixupimm_ps(usual, v, _mm512_set1_epi32(0x11111100), 0);
 #else
-  return Floats(Ints(v) | (v != v));
+  return v == v ? v : usual;
 #endif
 }
 

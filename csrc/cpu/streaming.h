@@ -31,14 +31,15 @@ TK_INLINE void finish_streaming() {
 }
 
 /// Whether to stream `result`: it is too large to stay in cache, is not there already as one of
-/// the `inputs`, and its rows are aligned for the widest store.
+/// the `inputs`, and its rows are aligned for their stores, which take bfloat16 in pairs.
 template <class... Inputs>
 bool should_stream(const RowSpace& rows, const Rows& result, const Inputs&... inputs) {
   constexpr int64_t kLeastBytes = 16 << 20;
   uint64_t offsets = uintptr_t(result.data);
   for (int64_t stride : result.stride) offsets |= stride;
+  const int store_bytes = sizeof(Floats) / (result.dtype == DType::kFloat16 ? 2 : 1);
   return rows.count * rows.width >= kLeastBytes / float_size(result.dtype) &&
-         offsets % sizeof(Floats) == 0 && ((result.data != inputs.data) && ...);
+         offsets % store_bytes == 0 && ((result.data != inputs.data) && ...);
 }
 
 }  // namespace TK_ISA

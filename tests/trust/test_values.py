@@ -50,6 +50,13 @@ def test_different_nans_give_the_same_bits_in_any_layout(backend, name, dtype, r
         verify(backend, sample.op, *sample.args, array_layout="stepped", **sample.options)
 
 
+@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
+def test_the_cpu_stores_the_usual_float32_nan(backend):
+    x = np.resize(np.array([np.nan, -np.nan, -0.0, -1e-45, -np.inf], np.float32), 40)
+    y = call(backend, tk.residual_gate_add, x, full(40, -0.0, "float32"), full(40, 1, "float32"))
+    assert_same_bits(y, np.where(np.isnan(x), np.float32("nan"), x))
+
+
 def test_a_nan_row_has_nan_group_scales(backend, rng):
     x = normal(rng, (2, 256), "float16")
     x[0, 7] = np.nan
