@@ -17,6 +17,8 @@ def residual_gate_add(
 ) -> Array:
     """`residual + update * gate` in residual's dtype, bit for bit as eager PyTorch computes it.
 
+    Only the sign and payload of a NaN may differ.
+
     Args:
         residual: float16, bfloat16 or float32, of any shape.
         update: Of the same shape. Either of the two may be float32 beside a 16-bit other.
