@@ -36,6 +36,11 @@ def pytest_addoption(parser):
         choices=["cpu", "all"],
         help="fail when a framework or tool is missing (cpu), or the GPU too (all)",
     )
+    parser.addoption(
+        "--sanitized",
+        action="store_true",
+        help="for compute-sanitizer: no memory pools, so that overruns show, and few repetitions",
+    )
 
 
 def pytest_collection_modifyitems(items):
@@ -59,6 +64,18 @@ def needs(request):
             pytest.skip(str(reason))
 
     return context
+
+
+@pytest.fixture(autouse=True)
+def _pools(request):
+    """With --sanitized, every array of PyTorch and CuPy is an allocation of its own. JAX's
+    allocator cannot be switched in a running process, so `./run sanitize` chooses it."""
+    if request.config.getoption("sanitized") and request.node.get_closest_marker("gpu"):
+        is_pooled = request.node.get_closest_marker("captures") is not None
+        torch, cupy = hosts.require_module("torch"), hosts.require_module("cupy")
+        torch.cuda.init()
+        torch.cuda.caching_allocator_enable(is_pooled)
+        cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc if is_pooled else None)
 
 
 @pytest.fixture

@@ -72,6 +72,7 @@ def test_nothing_is_read_before_the_dependency_wait(get_host, nvrtc, name):
         assert_same_bits(fetch(host, sample.function(*arrays)), expected)
 
 
+@pytest.mark.captures
 @every_operator
 def test_a_replay_sees_new_inputs(streaming, name):
     (host, new_stream), sample = streaming, Sample(name)
@@ -86,6 +87,7 @@ def test_a_replay_sees_new_inputs(streaming, name):
         assert_same_bits(fetch(host, results), expected)
 
 
+@pytest.mark.captures
 @pytest.mark.parametrize("stored", ["bfloat16", "float8_e4m3fn"])
 def test_one_graph_while_sequences_grow_come_and_go(get_host, stored, rng):
     host = get_host("torch-cuda")
@@ -107,7 +109,8 @@ def test_one_graph_while_sequences_grow_come_and_go(get_host, stored, rng):
         _reference.check(fetch(host, results), expected)
 
 
-def test_a_chain_of_dependent_launches_repeats(get_host, rng):
+@pytest.mark.captures
+def test_a_chain_of_dependent_launches_repeats(get_host, rng, pytestconfig):
     host = get_host("torch-cuda")
     x, weight = (host.put(normal(rng, shape, "bfloat16")) for shape in ((2, 1024), 1024))
     k, v, table, lengths = map(host.put, paged(rng, [700, 90], 8, 128, "bfloat16"))
@@ -126,7 +129,7 @@ def test_a_chain_of_dependent_launches_repeats(get_host, rng):
     expected = chain(lambda result: (host.torch.cuda.synchronize(), result)[1])
     result, replay = capture(host, chain)
     differences = host.torch.zeros((), device="cuda")
-    for _ in range(3000):
+    for _ in range(3 if pytestconfig.getoption("sanitized") else 3000):
         replay()
         differences += (result != expected).sum()
     assert differences == 0

@@ -172,6 +172,7 @@ def record_launches(function):
     return launches
 
 
+@pytest.mark.captures
 def test_compiled_cuda_graphs(get_host, gpu, rng):
     def step(x, k_cache, v_cache, table, lengths, slots):
         q = tk.rms_norm(x * 2)

@@ -31,6 +31,7 @@ def assert_greedy(torch, model, prompts, requests):
         assert request.tokens == greedy[0].tolist()
 
 
+@pytest.mark.captures
 def test_random_model(torch, torch_host, module, engine_class):
     transformers = module("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}

@@ -68,6 +68,7 @@ def resident_bytes():
 
 
 @pytest.mark.large
+@pytest.mark.measures
 def test_a_million_calls_keep_memory_flat(torch_host):
     x, sample = torch_host.put(full((1, 64), 1, "float16")), Sample("decode_attention", tokens=1)
     arrays, cuda = sample.on(torch_host), torch_host.torch.cuda
@@ -215,6 +216,7 @@ def test_pages_past_2_to_the_32_elements(torch_host):
 
 
 @pytest.mark.large
+@pytest.mark.measures
 @pytest.mark.parametrize("name", ["rms_norm", "decode_attention"])
 def test_time_and_memory_are_linear_at_ten_times_the_size(get_host, gpu, name):
     torch = get_host("torch-cuda").torch
