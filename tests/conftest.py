@@ -9,6 +9,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hosts
 import hypothesis
+import layouts
 import numpy as np
 import pytest
 
@@ -39,8 +40,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sanitized",
         action="store_true",
-        help="for compute-sanitizer: no memory pools, so that overruns show, and few repetitions",
+        help="for compute-sanitizer: no pools or margins to hide overruns, and few repetitions",
     )
+
+
+def pytest_configure(config):
+    if config.getoption("sanitized"):
+        layouts.MARGIN = 0  # It would hide a read past an array's end from the sanitizer.
 
 
 def pytest_collection_modifyitems(items):
