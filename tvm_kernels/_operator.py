@@ -62,7 +62,7 @@ class Operator:
             _bare(name) for name in (*inputs, *outputs, *attributes) if name.endswith("?")
         )
         self.updated = tuple(i for i, name in enumerate(inputs) if name.endswith("!"))
-        self.declared_rules = (*outputs.values(), scratch)
+        self.declared_rules = tuple(outputs.values())
         self.rules = tuple(self._on_arguments(rule) for rule in outputs.values())
         self.scratch = self._on_arguments(scratch) if scratch else None
         self._row_axes = self._on_arguments(row_axes) if callable(row_axes) else row_axes
@@ -74,7 +74,8 @@ class Operator:
 
     @functools.cached_property
     def function(self) -> Any:
-        return exported(self.name)
+        """With scratch memory, it also takes None for that, and then asks the host's allocator."""
+        return exported(f"_borrowing_{self.name}" if self.scratch else self.name)
 
     @functools.cached_property
     def _checker(self) -> Any:

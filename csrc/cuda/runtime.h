@@ -88,6 +88,10 @@ void allow_shared_memory(const void* kernel, int id, int bytes);
 template <class Params>
 void run(const Params& params, const Launcher& launcher);
 
+/// And this, if it has scratch memory.
+template <class Params>
+bool uses_scratch(const Params& params, const Device& device);
+
 // These raise a RuntimeError that gives the cause and the cure when CUDA cannot be used.
 const Device& require_device(int id);
 int device_count();

@@ -169,6 +169,16 @@ void Call::check_overlaps() const {
   }
 }
 
+char* Call::borrow(int64_t bytes) {
+  try {
+    borrowed_ =
+        tvm::ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, {&bytes, 1}, {kDLUInt, 8, 1}, device_);
+  } catch (const tvm::ffi::Error& error) {
+    throw Error("MemoryError", concat("the host lent no scratch memory: ", error.message()));
+  }
+  return static_cast<char*>(borrowed_.data_ptr()) + borrowed_.byte_offset();
+}
+
 void* Call::stream() const { return TVMFFIEnvGetStream(kDLCUDA, device_.device_id); }
 
 int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain,

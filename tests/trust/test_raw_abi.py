@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import re
 
 import numpy as np
@@ -100,9 +101,12 @@ class RawCall:
     """The arguments that the package passes for a sample, in guarded memory of their own."""
 
     def __init__(self, host, name, monkeypatch):
-        torch_arguments, sample = [], Sample(name)
+        from tvm_kernels._frameworks.torch_launch import launch
+
+        torch_arguments, sample, op = [], Sample(name), OPERATORS[name]
         with monkeypatch.context() as patch:
-            patch.setattr(OPERATORS[name], "function", lambda *args: torch_arguments.extend(args))
+            patch.setitem(op.runners, host.array_type, functools.partial(launch, op))
+            patch.setattr(op, "function", lambda *args: torch_arguments.extend(args))
             sample.function(*sample.on(host))
         self.host, self.name, self.placed, self.arguments = host, name, [], []
         for value in torch_arguments:

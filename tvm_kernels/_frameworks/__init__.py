@@ -53,20 +53,30 @@ def framework_of(op: Operator, name: str, array: object) -> Any:
     return FRAMEWORKS[type(array)]
 
 
+def _is_traced(first: Array) -> bool:
+    # torch.compile traces this, and must read no table that grows: not ours, nor `sys.modules`.
+    if not hasattr(first, "__torch_function__"):
+        return False
+    try:
+        import torch
+    except ImportError:
+        return False
+    return torch.compiler.is_dynamo_compiling()
+
+
+# Spares eager calls the function above. Binding it any later would make torch.compile start over.
+_may_be_traced = (
+    sys.modules["torch"].compiler.is_dynamo_compiling if sys.modules.get("torch") else lambda: True
+)
+
+
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
     """Calls `op` in the way of its first array's framework."""
     first = inputs[0]
-    # torch.compile traces this, and must read no table that grows: not ours, nor `sys.modules`.
-    if hasattr(first, "__torch_function__"):
-        try:
-            import torch
-        except ImportError:
-            pass
-        else:
-            if torch.compiler.is_dynamo_compiling():
-                from . import torch_
+    if _may_be_traced() and _is_traced(first):
+        from . import torch_
 
-                return torch_.run(op, inputs, outs, attributes)
+        return torch_.run(op, inputs, outs, attributes)
     runner = op.runners.get(type(first)) or _add_runner(op, first)
     try:
         return runner(inputs, outs, attributes)

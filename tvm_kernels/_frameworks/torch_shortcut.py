@@ -1,7 +1,8 @@
 """The usual eager call, as straight-line code written from an operator's declaration.
 
 It does what `torch_launch.launch` does, without the loops and lists, which cost as much as a
-launch. Any call with more than plain tensors goes to the general function.
+launch. Any call with more than plain tensors goes to the general function. Scratch memory is left to
+the library, which borrows it from PyTorch's allocator only when a kernel needs it.
 """
 
 import inspect
@@ -27,6 +28,8 @@ def shortcut(inputs, outs, attributes):
     try:
         {allocations}
         op.function({arguments})
+    except MemoryError:  # Nothing was written. PyTorch's own allocation raises its own error.
+        return general(op, inputs, outs, attributes)
     except (BufferError, RuntimeError):
         explain_storage(op, inputs + outs)
         raise
@@ -75,12 +78,12 @@ def write_shortcut(op: Operator, general: Callable[..., Sequence[Array]]) -> Run
     variables = [f"a{i}" for i in range(len(names))]
     inputs, attributes = variables[: len(op.inputs)], variables[len(op.inputs) :]
     outs, updated = [f"out{i}" for i in range(len(op.outputs))], [inputs[i] for i in op.updated]
-    rules = {f"rule{i}": rule for i, rule in enumerate(op.declared_rules) if rule}
+    rules = {f"rule{i}": rule for i, rule in enumerate(op.declared_rules)}
     layouts = [
         f"{name}({', '.join(f'a{names.index(p)}' for p in inspect.signature(rule).parameters)})"
         for name, rule in rules.items()
     ]
-    scratch = [f"allocate(a0, *{layouts.pop()})"] if op.scratch else []
+    scratch = ["None"] if op.scratch else []
     source = _TEMPLATE.format(
         inputs=", ".join(inputs),
         outs=", ".join(outs),

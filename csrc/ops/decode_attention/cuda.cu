@@ -27,12 +27,19 @@ void launch_merge(const Params& p, const SchedulePlan& schedule, const Launcher&
   launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
 }
 
-void run_float32(const Params& p, const Launcher& launcher) {
+int float32_share_blocks(const Params& p) {
+  return ceil_div<int64_t>(p.layout.slot_rows, kFloat32Warps);
+}
+
+SchedulePlan plan_float32(const Params& p, const Device& device) {
   constexpr int kBlocksPerMultiprocessor = 4;
-  const int share_blocks = ceil_div<int64_t>(p.layout.slot_rows, kFloat32Warps);
-  const SchedulePlan plan = SchedulePlan::of(
-      p, launcher.device().multiprocessors * kBlocksPerMultiprocessor / share_blocks,
-      kFloat32Tokens, 0);
+  const int blocks = device.multiprocessors * kBlocksPerMultiprocessor;
+  return SchedulePlan::of(p, blocks / float32_share_blocks(p), kFloat32Tokens, 0);
+}
+
+void run_float32(const Params& p, const Launcher& launcher) {
+  const int share_blocks = float32_share_blocks(p);
+  const SchedulePlan plan = plan_float32(p, launcher.device());
   launcher.launch(
       float32_kernel, {int64_t(plan.shares.value) * share_blocks, kWarpSize, kFloat32Warps},
       [] { return "float32"; }, p, plan, share_blocks);
@@ -100,6 +107,12 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
 template <>
 void run(const Params& p, const Launcher& launcher) {
   p.q.dtype == DType::kFloat32 ? run_float32(p, launcher) : run_tensor_core(p, launcher);
+}
+
+template <>
+bool uses_scratch(const Params& p, const Device& device) {
+  return p.q.dtype == DType::kFloat32 ? plan_float32(p, device).merges
+                                      : plan_grid(p, RingShape(p), device).schedule.merges;
 }
 
 }  // namespace tvm_kernels::cuda

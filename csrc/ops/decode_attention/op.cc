@@ -120,7 +120,7 @@ void decode_attention(Call& call) {
   const Tensor& draft_mask = call.optional_input("draft_mask");
   const Tensor& out = call.output("out");
   const Tensor& lse = call.optional_output("lse");
-  const Tensor& scratch = call.partial_output("scratch");
+  const Tensor& scratch = call.scratch();
 
   AttentionParams p{};
   check_query(q, p);
@@ -149,12 +149,13 @@ void decode_attention(Call& call) {
   p.lse = head_rows(lse, q.rank() - 1);
   p.layout = ScratchLayout::of(p.batch, p.drafts, q.size(-2), p.kv.heads, p.kv.head_size,
                                p.capacity, p.batch_invariant);
-  check_scratch(scratch, p.layout.bytes());
-  p.scratch = scratch.data();
+  if (scratch) check_scratch(scratch, p.layout.bytes());
   for (const Tensor* array : {&k_cache, &v_cache, &page_table}) call.forbid_in_place(*array);
   call.finish_checks();
   if (q.size(-1) == 0 && lse.elements() > 0) value_error("q has head size 0, so lse is undefined");
-  if (q.elements() > 0) call.run(p);
+  if (q.elements() == 0) return;
+  p.scratch = scratch ? scratch.data() : call.borrow_scratch(p, p.layout.bytes());
+  call.run(p);
 }
 
 // Sizes that decode_attention refuses need no scratch.
@@ -172,6 +173,7 @@ int64_t scratch_bytes(int64_t batch, int64_t drafts, int64_t q_heads, int64_t kv
 }  // namespace
 
 TK_EXPORT_OPERATOR(decode_attention)
+TK_EXPORT_BORROWING(decode_attention)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(decode_attention_scratch_bytes, scratch_bytes)
 
 }  // namespace tvm_kernels

@@ -1,0 +1,65 @@
+"""An eager PyTorch call leaves it to the library to borrow scratch memory."""
+
+import numpy as np
+import pytest
+import tvm_ffi
+from harness import normal, verify
+from paged import paged
+from programs import python
+
+import tvm_kernels as tk
+from tvm_kernels._operator import OPERATORS
+
+
+def test_a_host_that_lends_nothing_is_given_an_array(get_host, monkeypatch, rng):
+    host, op, scratches = get_host("torch-cpu"), OPERATORS["decode_attention"], []
+
+    def without_allocator(*args, function=op.function):
+        scratches.append(args[len(op.inputs + op.outputs)])
+        function(*[tvm_ffi.from_dlpack(a) if isinstance(a, host.array_type) else a for a in args])
+
+    monkeypatch.setattr(op, "function", without_allocator)
+    verify(host, tk.decode_attention, normal(rng, (2, 4, 64), "float16"), *paged(rng, [900, 5]))
+    assert [scratch is None for scratch in scratches] == [True, False] * 2
+
+
+def test_the_public_function_never_borrows(get_host, rng):
+    host = get_host("torch-cpu")
+    q, *cache = map(host.put, (np.ones((1, 2, 64), "f2"), *paged(rng, [900])))
+    function = tvm_ffi.load_module(tk.library_path()).decode_attention
+    with pytest.raises(TypeError, match="scratch is None, expected an array"):
+        function(q, *cache, *[None] * 6, q.clone())
+
+
+ON_THE_GPU = """
+import pytest, torch, tvm_kernels as tk
+q, cache = (torch.ones(shape).half().cuda() for shape in ((1, 32, 128), (1, 16, 8, 128)))
+table, lengths = torch.zeros(1, 4096).int().cuda(), torch.tensor([100]).cuda()
+out = torch.zeros_like(q)
+
+def borrowed(pages):
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    tk.decode_attention(q, cache, cache, table[:, :pages], lengths, out=out.zero_())
+    assert torch.cuda.memory_allocated() == before
+    peak = torch.cuda.max_memory_allocated()
+    assert (out == 1).all()
+    return peak - before
+
+for pages in (8, 4096):
+    merges = "merge" in tk.explain(tk.decode_attention, q, cache, cache, table[:, :pages], lengths)
+    assert (borrowed(pages) > 0) == merges, pages
+assert merges
+
+torch.cuda.empty_cache()
+torch.cuda.set_per_process_memory_fraction(0.0)
+with pytest.raises(torch.OutOfMemoryError):
+    borrowed(4096)
+assert not out.cpu().any()
+"""
+
+
+@pytest.mark.measures
+def test_only_a_merge_borrows_and_a_full_gpu_raises_as_usual(get_host, gpu):
+    get_host("torch-cuda")
+    python("-c", ON_THE_GPU)
