@@ -74,8 +74,7 @@ def needs(request):
 
 @pytest.fixture(autouse=True)
 def _pools(request):
-    """With --sanitized, every array of PyTorch and CuPy is an allocation of its own. JAX's
-    allocator cannot be switched in a running process, so `./run sanitize` chooses it."""
+    """With --sanitized, every array of PyTorch and CuPy is an allocation of its own."""
     if request.config.getoption("sanitized") and request.node.get_closest_marker("gpu"):
         is_pooled = request.node.get_closest_marker("captures") is not None
         torch, cupy = hosts.require_module("torch"), hosts.require_module("cupy")
