@@ -60,8 +60,8 @@ class Launcher {
   const Device& device() const { return device_; }
 
   /// A kernel must call `wait_for_previous_kernel` before it writes global memory, or reads any
-  /// that the kernel before it may write, except to steer a prefetch. `variant()` names the kernel,
-  /// and is called only for an explanation.
+  /// that the kernel before it may write, except for a guess that no result depends on. `variant()`
+  /// names the kernel, and is called only for an explanation.
   template <class Variant, class... Args>
   void launch(void (*kernel)(Args...), const LaunchShape& shape, Variant variant,
               const std::type_identity_t<Args>&... args) const {

@@ -72,6 +72,21 @@ def test_nothing_is_read_before_the_dependency_wait(get_host, nvrtc, name):
         assert_same_bits(fetch(host, sample.function(*arrays)), expected)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
+@pytest.mark.parametrize(("count", "dim"), [(70, 24), (70, 26), (5000, 512)])
+def test_timesteps_that_change_late(get_host, nvrtc, dtype, count, dim, rng):
+    """Every other one changes, and only in its highest byte."""
+    host, copy = get_host("torch-cuda"), tk.compile_kernel(LATE_COPY, "slow_copy")
+    values = normal(rng, count, dtype, scale=20)
+    stale = values.copy()
+    stale.view(np.uint8).reshape(count, -1)[::2, -1] ^= 1
+    source, t = host.put(values), host.put(stale)
+    expected, out = tk.timestep_embedding(source, dim), host.poisoned((count, dim), "float32")
+    copy(source, t, values.nbytes, grid=1, block=256)
+    tk.timestep_embedding(t, dim, out=out)
+    assert_same_bits(fetch(host, out), fetch(host, expected))
+
+
 @pytest.mark.captures
 @every_operator
 def test_a_replay_sees_new_inputs(streaming, name):

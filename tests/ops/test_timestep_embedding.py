@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, verify
+from harness import ACTIVATIONS, assert_same_bits, call, verify
 
 import tvm_kernels as tk
 from tvm_kernels._dtypes import numpy_dtype
@@ -18,9 +18,10 @@ def test_matrix(host_and_layout, dtype, rng):
 @pytest.mark.parametrize(
     "dtype", [*ACTIVATIONS, "float64", "float8_e4m3fn", "float8_e5m2", *INTEGERS]
 )
-def test_every_timestep_dtype(backend, dtype, rng):
+@pytest.mark.parametrize("dim", [64, 66])
+def test_every_timestep_dtype(backend, dtype, dim, rng):
     t = rng.uniform(0 if dtype[0] == "u" else -120, 120, 9).astype(numpy_dtype(dtype))
-    verify(backend, tk.timestep_embedding, t, 64)
+    verify(backend, tk.timestep_embedding, t, dim)
 
 
 @pytest.mark.parametrize("dim", [0, 1, 4, 7, 33, 320, 2049, 5000])
@@ -41,6 +42,14 @@ def test_shapes(host, shape, rng):
 def test_many_narrow_rows(backend, count, dim, rng):
     t = rng.uniform(0, 1000, count).astype(np.float32)
     verify(backend, tk.timestep_embedding, t, dim, downscale_freq_shift=0)
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_a_row_does_not_depend_on_the_others(backend, dtype, rng):
+    t = rng.uniform(0, 1000, 5000).astype(np.float32)
+    t[1:3] = np.nan, np.inf
+    few, many = (call(backend, tk.timestep_embedding, own, 512, dtype=dtype) for own in (t[:9], t))
+    assert_same_bits(few, many[:9])
 
 
 def test_large_angles_keep_float32_accuracy(backend):

@@ -1,8 +1,8 @@
 """The usual eager call, as straight-line code written from an operator's declaration.
 
 It does what `torch_launch.launch` does, without the loops and lists, which cost as much as a
-launch. Any call with more than plain tensors goes to the general function. Scratch memory is left to
-the library, which borrows it from PyTorch's allocator only when a kernel needs it.
+launch. Any call with more than plain tensors goes to the general function. Scratch memory is left
+to the library, which borrows it from PyTorch's allocator only when a kernel needs it.
 """
 
 import inspect

@@ -30,6 +30,7 @@ void timestep_embedding(Call& call) {
   if (out.elements() == 0) return;
 
   TimestepParams p{};
+  p.t_size = t.element_size();
   p.half = half;
   (flip ? p.sin_column : p.cos_column) = half;
   p.first_frequency = scale * std::numbers::inv_pi;
