@@ -36,6 +36,11 @@ import pytest, torch, tvm_kernels as tk
 q, cache = (torch.ones(shape).half().cuda() for shape in ((1, 32, 128), (1, 16, 8, 128)))
 table, lengths = torch.zeros(1, 4096).int().cuda(), torch.tensor([100]).cuda()
 out = torch.zeros_like(q)
+op, scratches = tk._operator.OPERATORS["decode_attention"], []
+def record(*args, function=op.function):
+    scratches.append(args[len(op.inputs + op.outputs)])
+    function(*args)
+op.function = record
 
 def borrowed(pages):
     before = torch.cuda.memory_allocated()
@@ -46,10 +51,8 @@ def borrowed(pages):
     assert (out == 1).all()
     return peak - before
 
-for pages in (8, 4096):
-    merges = "merge" in tk.explain(tk.decode_attention, q, cache, cache, table[:, :pages], lengths)
-    assert (borrowed(pages) > 0) == merges, pages
-assert merges
+assert borrowed(8) == 0 and borrowed(4096) > 0
+assert scratches == [None, None]
 
 torch.cuda.empty_cache()
 torch.cuda.set_per_process_memory_fraction(0.0)

@@ -56,7 +56,7 @@ def test_ordered_with_the_current_stream(streaming, nvrtc, name):
 
 
 @every_operator
-def test_nothing_is_read_before_the_dependency_wait(get_host, nvrtc, name):
+def test_nothing_is_trusted_before_the_dependency_wait(get_host, nvrtc, name):
     host, sample, copy = (
         get_host("torch-cuda"),
         Sample(name),
