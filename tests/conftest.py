@@ -149,6 +149,7 @@ def backend(request, get_host):
     if request.param not in available:
         pytest.skip(f"this CPU has no {request.param}")
     exported("_set_instruction_set")(request.param)
+    assert f"cpu {request.param}" in tk.explain(tk.rms_norm, np.ones(8, "f"))
     yield get_host("numpy-cpu")
     exported("_set_instruction_set")(available[-1])
 

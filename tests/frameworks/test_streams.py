@@ -55,21 +55,41 @@ def test_ordered_with_the_current_stream(streaming, nvrtc, name):
         assert_same_bits(fetch(host, sample.function(*arrays)), expected)
 
 
+def assert_waits_for_each(host, function, values, layout="contiguous"):
+    """Each array in turn is poison, until the kernel before the call writes it."""
+    copy = tk.compile_kernel(LATE_COPY, "slow_copy")
+    expected = fetch(host, function(*[host.put(array, layout) for array in values]))
+    for i, late in enumerate(values):
+        arrays, source = [host.put(array, layout) for array in values], host.put(late)
+        arrays[i] = host.poisoned(late.shape, late.dtype.name, layout)
+        copy(source, arrays[i], late.nbytes, grid=1, block=256)
+        assert_same_bits(fetch(host, function(*arrays)), expected)
+
+
 @every_operator
-def test_nothing_is_trusted_before_the_dependency_wait(get_host, nvrtc, name):
-    host, sample, copy = (
-        get_host("torch-cuda"),
-        Sample(name),
-        tk.compile_kernel(LATE_COPY, "slow_copy"),
-    )
-    if name == "fused_rms_norm":
-        sample.keys.append("static_scale"), sample.arrays.append(np.array([0.02], np.float32))
-    expected = fetch(host, sample.function(*sample.on(host)))
-    for i, values in enumerate(sample.arrays):
-        arrays, source = sample.on(host), host.put(values)
-        arrays[i] = host.poisoned(values.shape, values.dtype.name)
-        copy(source, arrays[i], values.nbytes, grid=1, block=256)
-        assert_same_bits(fetch(host, sample.function(*arrays)), expected)
+@pytest.mark.parametrize(
+    ("is_complete", "dtype", "layout"),
+    [
+        (False, "bfloat16", "contiguous"),
+        (True, "bfloat16", "contiguous"),
+        (True, "float32", "contiguous"),
+        (True, "bfloat16", "misaligned"),
+    ],
+)
+def test_nothing_is_trusted_before_the_dependency_wait(
+    get_host, nvrtc, name, is_complete, dtype, layout
+):
+    sample = Sample(name, dtype, is_complete=is_complete)
+    assert_waits_for_each(get_host("torch-cuda"), sample.function, sample.arrays, layout)
+
+
+def test_rope_across_heads_waits_too(get_host, nvrtc, rng):
+    def function(x, cos, sin, positions, weight):
+        return tk.rope(x, cos, sin, positions=positions, norm_weight=weight)
+
+    x, angles = normal(rng, (1200, 32, 128), "bfloat16"), normal(rng, (2, 9, 64), "float32")
+    values = [x, *angles, rng.integers(0, 9, 1200), normal(rng, 4096, "bfloat16")]
+    assert_waits_for_each(get_host("torch-cuda"), function, values)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])

@@ -55,6 +55,17 @@ def test_each_header_compiles_alone(header):
     assert isinstance(tk.compile_kernel(source, "one", architectures=[80, 89, 90, 120]), tk.Kernel)
 
 
+def test_the_limits_of_a_signature():
+    def compiled(pointers, numbers):
+        parameters = ", ".join(["int*"] * pointers + ["int"] * numbers)
+        return tk.compile_kernel(f"__global__ void f({parameters}) {{}}", "f", architectures=[90])
+
+    assert isinstance(compiled(16, 16), tk.Kernel)
+    for pointers, numbers in ((17, 0), (1, 32), (0, 1)):
+        with pytest.raises(ValueError, match="expected at most 32 and 1 to 16"):
+            compiled(pointers, numbers)
+
+
 def test_a_compile_error_shows_the_line():
     with pytest.raises(
         tk.CompileError, match=r'source\(3\): error: identifier "two" is undefined\s+\*x = two;'

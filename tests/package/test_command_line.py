@@ -1,10 +1,12 @@
+import itertools
 import json
+import re
 
 import pytest
 from programs import python, run
 
 import tvm_kernels as tk
-from tvm_kernels import _cli, _hardware
+from tvm_kernels import _cli, _hardware, _selftest
 from tvm_kernels._operator import OPERATORS
 
 
@@ -25,8 +27,23 @@ def test_demo(torch_host):
 def test_check_passes_on_every_back_end(torch_host):
     on_gpu = torch_host.device == "cuda"
     output = command("check", **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}))
-    assert output.endswith("passed\n") and "cpu baseline: 165 of 165" in output
-    assert ("cuda:0: 165 of 165" in output) == on_gpu
+    count = re.search(r"cpu baseline: (\d+) of \1 calls right", output)[1]
+    assert output.endswith("passed\n") and int(count) > 10 * len(OPERATORS)
+    assert (f"cuda:0: {count} of {count} " in output) == on_gpu
+
+
+def test_a_wrong_result_fails_the_check(monkeypatch, capsys):
+    every, right = _selftest.samples, OPERATORS["rms_norm"].function
+
+    def with_a_wrong_eps(*arguments):
+        right(*[100.0 if isinstance(value, float) and value else value for value in arguments])
+
+    monkeypatch.setattr(_selftest, "samples", lambda *size: itertools.islice(every(*size), 2))
+    monkeypatch.setattr(OPERATORS["rms_norm"], "function", with_a_wrong_eps)
+    assert _selftest.check(gpu_count=0) == 1
+    output = capsys.readouterr().out
+    assert "cpu baseline: 12 of 24 calls right" in output and "\nFAILED: " in output
+    assert "  rms_norm: cpu baseline" in output and "add_rms_norm" not in output
 
 
 def test_a_wrong_result_fails_the_demo(monkeypatch, capsys):

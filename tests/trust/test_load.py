@@ -88,6 +88,22 @@ def test_a_million_calls_keep_memory_flat(torch_host):
 
 
 @pytest.mark.large
+@pytest.mark.measures
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_results_that_the_library_allocates_are_freed(get_host, device):
+    """On a GPU, whose free memory other tests change, the results add up to twice its size."""
+    host, values = get_host(f"dlpack-{device}"), full((2**14, 2**11), 3, "float16")
+    x = host.put(values)
+    in_all = 2 * host.inner.cupy.cuda.Device().mem_info[1] if device == "cuda" else 2**31
+    tk.rms_norm(x)
+    before = resident_bytes()
+    for _ in range(in_all // values.nbytes):
+        y = tk.rms_norm(x)
+    assert resident_bytes() - before < 3 * values.nbytes
+    assert (host.get(y) == 1).all()
+
+
+@pytest.mark.large
 def test_rows_past_2_to_the_31_elements(torch_host):
     x = torch_host.torch.ones(
         (175000, 12288), dtype=torch_host.torch.float16, device=torch_host.device

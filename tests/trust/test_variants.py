@@ -6,10 +6,11 @@ import re
 
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, explain, normal, verify
+from harness import ACTIVATIONS, explain, fetch, normal, verify
 from paged import paged, with_wide_table
 
 import tvm_kernels as tk
+from tvm_kernels import _reference
 
 pytestmark = pytest.mark.gpu
 ACCESSES = dict(zip(ACTIVATIONS, ("float16", "bfloat16", "mixed"), strict=True))
@@ -102,6 +103,20 @@ def test_attention_kernels(reach, stored, size, rng):
         assert (
             reach(tk.decode_attention, q.astype(np.float32), *cache, k_scale=scale)[0] == "float32"
         )
+
+
+@pytest.mark.parametrize("stored", ["float16", "float8_e4m3fn"])
+@pytest.mark.parametrize(
+    ("copies", "v_layout"),
+    [("regular", "contiguous"), ("irregular", "padded"), ("unaligned", "misaligned")],
+)
+def test_attention_copies(get_host, stored, copies, v_layout, rng):
+    host = get_host("torch-cuda")
+    values = [normal(rng, (2, 8, 128), "float16"), *paged(rng, [300, 21], 2, 128, stored)]
+    arrays = [host.put(v, v_layout if i == 2 else "contiguous") for i, v in enumerate(values)]
+    assert f", {copies} copies" in tk.explain(tk.decode_attention, *arrays)
+    out = tk.decode_attention(*arrays, out=host.poisoned((2, 8, 128), "float16"))
+    _reference.check(fetch(host, out), _reference.decode_attention(*values))
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
