@@ -1,6 +1,5 @@
 import itertools
 import json
-import re
 
 import pytest
 from programs import python, run
@@ -27,9 +26,8 @@ def test_demo(torch_host):
 def test_check_passes_on_every_back_end(torch_host):
     on_gpu = torch_host.device == "cuda"
     output = command("check", **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}))
-    count = re.search(r"cpu baseline: (\d+) of \1 calls right", output)[1]
-    assert output.endswith("passed\n") and int(count) > 10 * len(OPERATORS)
-    assert (f"cuda:0: {count} of {count} " in output) == on_gpu
+    assert output.endswith("passed\n") and "cpu baseline: 165 of 165" in output
+    assert ("cuda:0: 165 of 165" in output) == on_gpu
 
 
 def test_a_wrong_result_fails_the_check(monkeypatch, capsys):
