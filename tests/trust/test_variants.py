@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from harness import ACTIVATIONS, explain, fetch, normal, verify
+from hosts import Placed, poison
 from paged import paged, with_wide_table
 
 import tvm_kernels as tk
@@ -115,8 +116,10 @@ def test_attention_copies(get_host, stored, copies, v_layout, rng):
     values = [normal(rng, (2, 8, 128), "float16"), *paged(rng, [300, 21], 2, 128, stored)]
     arrays = [host.put(v, v_layout if i == 2 else "contiguous") for i, v in enumerate(values)]
     assert f", {copies} copies" in tk.explain(tk.decode_attention, *arrays)
-    out = tk.decode_attention(*arrays, out=host.poisoned((2, 8, 128), "float16"))
-    _reference.check(fetch(host, out), _reference.decode_attention(*values))
+    out = Placed(host, poison(values[0].shape, values[0].dtype), "contiguous")
+    tk.decode_attention(*arrays, out=out.array)
+    _reference.check(fetch(host, out.array), _reference.decode_attention(*values))
+    out.assert_unchanged(but_for_the_array=True)
 
 
 @pytest.mark.parametrize("is_wide", [False, True])
