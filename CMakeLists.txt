@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.26)
-project(tvm_kernels VERSION 0.1.0 LANGUAGES CXX)
+project(tvm_kernels VERSION 0.2.0 LANGUAGES CXX)
 
 include(cmake/Options.cmake)
 
@@ -14,18 +14,18 @@ find_package(OpenMP COMPONENTS CXX REQUIRED)
 include(cmake/TvmFfi.cmake)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/ffi/*.cc csrc/ops/*/op*.cc)
+file(GLOB cpu_runtime_sources CONFIGURE_DEPENDS csrc/cpu/*.cc)
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/ops/*/cpu.cc)
-file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/ops/*/*.cu)
+file(GLOB cpu_once_sources CONFIGURE_DEPENDS csrc/ops/*/cpu_once.cc)
 
 # Results are specified rounding by rounding, so no compiler may fuse a multiply with an add.
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc include)
-target_compile_definitions(settings INTERFACE TK_WITH_CUDA=$<BOOL:${TVM_KERNELS_CUDA}>)
 target_compile_options(settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-Wall;-Wno-psabi>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;--expt-relaxed-constexpr>")
 
-add_library(tvm_kernels SHARED ${binding_sources} csrc/cpu/runtime.cc csrc/cpu/pages.cc)
+add_library(tvm_kernels SHARED ${binding_sources} ${cpu_runtime_sources})
 target_link_libraries(tvm_kernels PRIVATE
   settings tvm_ffi::shared OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_options(tvm_kernels PRIVATE LINKER:--no-undefined
@@ -43,6 +43,7 @@ function(add_cpu_kernels isa)
 endfunction()
 
 add_cpu_kernels(Baseline)
+target_sources(cpu_Baseline PRIVATE ${cpu_once_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   # On Skylake and its successors up to Cascade Lake, a jump across a 32-byte boundary keeps its
@@ -58,9 +59,8 @@ endif()
 
 if(TVM_KERNELS_CUDA)
   include(cmake/Cuda.cmake)
-  target_sources(tvm_kernels PRIVATE ${cuda_sources})
-  target_link_libraries(tvm_kernels PRIVATE cuda_runtime)
 else()
+  target_compile_definitions(tvm_kernels PRIVATE TK_WITH_CUDA=0 TK_WITH_SM90=0)
   target_sources(tvm_kernels PRIVATE csrc/cuda/absent.cc)
 endif()
 

@@ -1,40 +1,39 @@
-# Enables CUDA, and defines the target cuda_runtime. The compiler is the one that CUDACXX or
-# CMAKE_CUDA_COMPILER names, else the one in NVIDIA's wheels, else the one on PATH.
+# Adds the CUDA back end to the library.
 
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';')"
-    OUTPUT_VARIABLE python_paths OUTPUT_STRIP_TRAILING_WHITESPACE)
-  find_program(wheel_nvcc nvcc PATHS ${python_paths} PATH_SUFFIXES nvidia/cu13/bin NO_DEFAULT_PATH)
-  if(wheel_nvcc)
-    set(CMAKE_CUDA_COMPILER "${wheel_nvcc}" CACHE FILEPATH "")
-    # The wheels' libraries are in lib, and their nvcc looks in lib64.
-    cmake_path(GET wheel_nvcc PARENT_PATH wheel_bin)
-    set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} -L\"${wheel_bin}/../lib\"" CACHE STRING "")
-  endif()
+include(cmake/Nvcc.cmake)
+
+file(GLOB cuda_host_sources CONFIGURE_DEPENDS csrc/cuda/*.cc)
+list(FILTER cuda_host_sources EXCLUDE REGEX "/absent\\.cc$")
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/*.cu)
+set(sm90_sources ${cuda_sources})
+list(FILTER sm90_sources INCLUDE REGEX "_sm90\\.cu$")
+list(REMOVE_ITEM cuda_sources ${sm90_sources})
+
+# sm_90a has wgmma, but no PTX that another GPU could run.
+set(with_sm90 0)
+if(";${architectures};" MATCHES ";(90a?(-real)?|all|all-major|native);")
+  set(with_sm90 1)
 endif()
 
-set(architectures ${TVM_KERNELS_CUDA_ARCHITECTURES})
-if(NOT architectures)
-  execute_process(
-    COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    OUTPUT_VARIABLE capabilities ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" architectures "${capabilities}")
-  list(TRANSFORM architectures REPLACE "[.\n]" "")
-  list(FILTER architectures EXCLUDE REGEX "^[1-7].$")
-  list(REMOVE_DUPLICATES architectures)
+add_library(cuda_settings INTERFACE)
+target_compile_definitions(cuda_settings INTERFACE TK_WITH_CUDA=1 TK_WITH_SM90=${with_sm90})
+set(compression -Xfatbin=-compress-all)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+  list(APPEND compression --compress-mode=size)
 endif()
-if(NOT architectures)
-  set(architectures 80 90)
-endif()
-message(STATUS "CUDA architectures: ${architectures}")
+target_compile_options(cuda_settings INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:${compression}>")
 
-set(CMAKE_CUDA_ARCHITECTURES ${architectures})
-set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-enable_language(CUDA)
-set_target_properties(tvm_kernels PROPERTIES
-  CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY None CUDA_STANDARD 20
-  CUDA_VISIBILITY_PRESET hidden LINKER_LANGUAGE CXX)
+function(add_cuda_kernels name targets)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PRIVATE settings cuda_settings)
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${targets}")
+  target_sources(tvm_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_cuda_kernels(cuda_kernels "${architectures}" ${cuda_sources})
+if(with_sm90)
+  add_cuda_kernels(cuda_kernels_sm90 90a-real ${sm90_sources})
+endif()
 
 # The static runtime opens the driver at the first CUDA call, so the library loads without one.
 find_library(cudart_static cudart_static REQUIRED
@@ -42,8 +41,9 @@ find_library(cudart_static cudart_static REQUIRED
   PATH_SUFFIXES lib lib64)
 find_package(Threads REQUIRED)
 list(JOIN architectures " " architecture_names)
-add_library(cuda_runtime INTERFACE)
-target_link_libraries(cuda_runtime INTERFACE "${cudart_static}" Threads::Threads ${CMAKE_DL_LIBS} rt)
-target_compile_definitions(cuda_runtime INTERFACE TK_CUDA_ARCHITECTURES="${architecture_names}")
-target_compile_options(cuda_runtime INTERFACE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all;--threads=0>")
+set_source_files_properties(csrc/cuda/device.cc PROPERTIES
+  COMPILE_DEFINITIONS TK_CUDA_ARCHITECTURES="${architecture_names}")
+target_sources(tvm_kernels PRIVATE ${cuda_host_sources})
+target_include_directories(tvm_kernels PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_link_libraries(tvm_kernels PRIVATE cuda_settings "${cudart_static}" Threads::Threads rt)
+set_target_properties(tvm_kernels PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)

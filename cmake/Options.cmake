@@ -9,7 +9,7 @@ endfunction()
 
 tvm_kernels_option(TVM_KERNELS_CUDA BOOL ON "Build the CUDA back end")
 tvm_kernels_option(TVM_KERNELS_CUDA_ARCHITECTURES STRING ""
-  "As CMAKE_CUDA_ARCHITECTURES. By default the visible GPUs, or else 80 and 90 with PTX")
+  "As CMAKE_CUDA_ARCHITECTURES. By default the visible GPUs, or else 80-real;90")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

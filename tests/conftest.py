@@ -6,6 +6,9 @@ import os
 import zlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Every core has a process of tests already, which a spinning thread would only hold up.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hosts
 import hypothesis

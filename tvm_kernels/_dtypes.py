@@ -3,15 +3,10 @@
 import functools
 from typing import Any
 
-#: What a result can have.
+#: What a result can have. A rule gives any other name only for an option that the library refuses.
 RESULT_DTYPES = (
-    "float16",
-    "bfloat16",
-    "float32",
-    "int8",
-    "uint8",
-    "float8_e4m3fn",
-    "float8_e5m2",
+    *("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"),
+    *("int8", "uint8", "int16", "int32", "int64", "bool"),
 )
 
 

@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from ._arguments import Unwanted
+from ._dry_run import dry_run
 from ._frameworks import FRAMEWORKS, export
-from ._operator import OPERATORS, Operator, Unwanted
+from ._operator import OPERATORS, Operator
 
 
 class _Explanation(Exception):
@@ -25,7 +27,7 @@ class _Explainer:
             raise op.not_an_array(op.inputs[0], None)
         views = [_view(op, name, x, False) for name, x in zip(op.inputs, inputs, strict=True)]
         buffers = [_view(op, name, x, True) for name, x in zip(op.outputs, outs, strict=True)]
-        raise _Explanation(op.explain(tuple(views), tuple(buffers), attributes))
+        raise _Explanation(dry_run(op, tuple(views), tuple(buffers), attributes))
 
 
 def _view(op: Operator, name: str, array: Any, is_output: bool) -> Any:

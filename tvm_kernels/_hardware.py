@@ -3,6 +3,7 @@
 import importlib.metadata
 import platform
 import re
+import sys
 from pathlib import Path
 
 from ._library import exported, get_num_threads, library_path
@@ -37,6 +38,10 @@ def describe() -> dict[str, str]:
         **({"gpu": f"none: {problem}"} if problem else {}),
         **{f"cuda:{i}": device for i, device in enumerate(devices)},
     }
+    if sys.modules.get("torch") is not None:  # tvm_ffi has imported it, if it is installed.
+        from ._frameworks.torch_ import describe_eager_path
+
+        facts["PyTorch calls"] = describe_eager_path()
     packages = "apache-tvm-ffi numpy torch jax jax-tvm-ffi cupy-cuda12x cupy-cuda13x"
     return facts | versions(packages.split())
 

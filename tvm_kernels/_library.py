@@ -5,6 +5,7 @@ Importing tvm_ffi imports PyTorch wherever that is installed, so it waits for th
 
 import functools
 import numbers
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,10 @@ def cmake_dir() -> Path:
 def _module() -> Any:
     import tvm_ffi
 
-    return tvm_ffi.load_module(library_path())
+    module = tvm_ffi.load_module(library_path())
+    if (torch_core := sys.modules.get("torch._C")) is not None:
+        module.get_function("_follow_torch_threads")(torch_core.__file__)
+    return module
 
 
 @functools.cache
@@ -62,5 +66,8 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads the CPU back end may use: OpenMP's count until it is set, 1 after a fork."""
+    """How many threads the CPU back end may use.
+
+    Until it is set, that is PyTorch's count, or without PyTorch OpenMP's. After a fork it is 1.
+    """
     return exported("get_num_threads")()

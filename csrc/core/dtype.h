@@ -20,14 +20,17 @@ enum class DType : uint8_t {
   kUInt64,
   kFloat8E4M3,
   kFloat8E5M2,
+  kFloat8E8M0,    ///< A power of two, which scales a block.
+  kFloat4E2M1x2,  ///< An element is a byte of two values, the first in its low bits.
   kBool,
   kNone,  ///< Absent, or none of the above.
 };
 
 constexpr const char* name_of(DType dtype) {
   constexpr const char* kNames[] = {
-      "float16", "bfloat16", "float32", "float64", "int8",          "int16",       "int32", "int64",
-      "uint8",   "uint16",   "uint32",  "uint64",  "float8_e4m3fn", "float8_e5m2", "bool",  "none"};
+      "float16",       "bfloat16",    "float32",        "float64",          "int8",   "int16",
+      "int32",         "int64",       "uint8",          "uint16",           "uint32", "uint64",
+      "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2", "bool",   "none"};
   return kNames[int(dtype)];
 }
 
@@ -56,6 +59,8 @@ class DTypeSet {
     for (DTypeSet set : sets) bits_ |= set.bits_;
   }
 
+  constexpr DTypeSet() = default;
+
   constexpr bool contains(DType dtype) const { return bits_ >> int(dtype) & 1; }
 
   /// As in "float16, bfloat16 or float32".
@@ -71,6 +76,12 @@ class DTypeSet {
  private:
   uint32_t bits_ = 0;
 };
+
+consteval DTypeSet dtypes_named(std::initializer_list<std::string_view> names) {
+  DTypeSet set;
+  for (std::string_view name : names) set = {set, dtype_named(name)};
+  return set;
+}
 
 constexpr DTypeSet kActivations{DType::kFloat16, DType::kBFloat16, DType::kFloat32};
 constexpr DTypeSet kFloat8s{DType::kFloat8E4M3, DType::kFloat8E5M2};

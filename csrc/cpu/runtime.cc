@@ -7,6 +7,8 @@
 #include <atomic>
 #include <fstream>
 
+#include "cpu/arithmetic.h"
+
 namespace tvm_kernels::cpu {
 namespace {
 
@@ -34,6 +36,7 @@ bool forked = [] {
 }();
 
 std::atomic<int> chosen_threads = 0;
+std::atomic<int32_t (*)(uint32_t*)> thread_count_source = nullptr;
 std::atomic<Isa> chosen_isa = best_isa();
 
 }  // namespace
@@ -69,9 +72,13 @@ void set_isa(std::string_view name) {
 
 int thread_count() {
   if (forked) return 1;
-  const int chosen = chosen_threads.load(std::memory_order_relaxed);
-  return chosen > 0 ? chosen : omp_get_max_threads();
+  if (const int chosen = chosen_threads.load(std::memory_order_relaxed)) return chosen;
+  const auto source = thread_count_source.load(std::memory_order_relaxed);
+  uint32_t count = 0;
+  return source && source(&count) == 0 ? count : omp_get_max_threads();
 }
+
+void follow_thread_count(int32_t (*source)(uint32_t*)) { thread_count_source = source; }
 
 void set_thread_count(int64_t count) {
   if (count < 1 || count > kMaxThreads) {
@@ -85,9 +92,8 @@ int threads_for(Work work) {
   return useful <= 1 ? 1 : std::min<int64_t>(useful, thread_count());
 }
 
-std::string explain(int threads) {
-  return concat("cpu ", name_of(current_isa()), ", ", threads,
-                threads == 1 ? " thread" : " threads");
+std::string explain(Isa isa, int threads) {
+  return concat("cpu ", name_of(isa), ", ", threads, threads == 1 ? " thread" : " threads");
 }
 
 void run_ranges(Work work, void (*body)(const void*, int64_t, int64_t), const void* context) {
@@ -97,6 +103,7 @@ void run_ranges(Work work, void (*body)(const void*, int64_t, int64_t), const vo
   // whole, and the threads that are not needed sit out.
 #pragma omp parallel num_threads(thread_count())
   {
+    const DefaultArithmetic arithmetic;  // Another library may have started this worker.
     const int64_t threads = std::min(wanted, omp_get_num_threads()), index = omp_get_thread_num();
     const auto start = [&](int64_t i) {
       return work.items / threads * i + std::min(i, work.items % threads);

@@ -18,11 +18,23 @@ void set_isa(std::string_view name);
 template <Isa kIsa, class Params>
 void run(const Params& params);
 
+/// An operator whose loop gains nothing from wider vectors has a cpu_once.cc in place of that,
+/// which is compiled for the baseline alone. Its Params declare `using CpuOnce = void`.
+template <class Params>
+constexpr bool kIsCompiledOnce = requires { typename Params::CpuOnce; };
+
+template <class Params>
+Isa isa_for() {
+  return kIsCompiledOnce<Params> ? Isa::kBaseline : current_isa();
+}
+
 template <class Params>
 void dispatch(const Params& params) {
 #ifdef __x86_64__
-  if (current_isa() == Isa::kAvx512) return run<Isa::kAvx512>(params);
-  if (current_isa() == Isa::kAvx2) return run<Isa::kAvx2>(params);
+  if constexpr (!kIsCompiledOnce<Params>) {
+    if (current_isa() == Isa::kAvx512) return run<Isa::kAvx512>(params);
+    if (current_isa() == Isa::kAvx2) return run<Isa::kAvx2>(params);
+  }
 #endif
   run<Isa::kBaseline>(params);
 }
@@ -35,8 +47,10 @@ struct Work {
 
 int thread_count();
 void set_thread_count(int64_t count);
+/// Until a count is set, it comes from `source`, which returns 0 on success, and not from OpenMP.
+void follow_thread_count(int32_t (*source)(uint32_t* count));
 int threads_for(Work work);
-std::string explain(int threads);
+std::string explain(Isa isa, int threads);
 
 /// Calls `body(context, begin, end)` on ranges that cover the items, one range per thread.
 void run_ranges(Work work, void (*body)(const void*, int64_t, int64_t), const void* context);

@@ -1,4 +1,6 @@
 // The CUDA back end of a build that has none.
+#include "cuda/memory.h"
+#include "cuda/streams.h"
 #include "cuda/user_kernel.h"
 
 namespace tvm_kernels::cuda {
@@ -16,8 +18,11 @@ const Device& require_device(int) { refuse(); }
 int device_count() { refuse(); }
 std::string describe_device(int) { refuse(); }
 void* allocate(int, size_t) { refuse(); }
-void release(void*) { refuse(); }
+void release(int, void*) noexcept {}
 void copy(int, void*, void*, const void*, size_t) { refuse(); }
+void order_streams(int, void*, void*) { refuse(); }
+uint64_t watch_capture(int, void*) { refuse(); }
+std::vector<uint64_t> take_dead_captures() { return {}; }
 void UserKernel::launch(int, void*, const Shape&, void**) { refuse(); }
 std::string version() { return ""; }
 std::string architectures() { return ""; }

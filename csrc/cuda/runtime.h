@@ -1,12 +1,16 @@
 // The CUDA back end as the rest of the library sees it. This header needs no CUDA toolkit: in a
-// build without one, absent.cc stands in for runtime.cu.
+// build without one, absent.cc stands in for the files that do.
 #pragma once
+
+#include <optional>
 
 #include "core/common.h"
 
 namespace tvm_kernels::cuda {
 
 constexpr bool kBuilt = TK_WITH_CUDA;
+/// Whether the *_sm90.cu files were built. Refer to their functions under `if constexpr` of this.
+constexpr bool kHasSm90Code = TK_WITH_SM90;
 
 struct Device {
   int multiprocessors;
@@ -16,6 +20,7 @@ struct Device {
   /// The architecture that the code in use was compiled for. It is below the device's own
   /// when the driver compiled older PTX, and the newer instructions are then missing.
   int code_architecture;
+  bool loads_sm90_code;
   static constexpr int kMaxClusterLog2 = 3;
   /// How many clusters of 2^i blocks run at once, if each block has a multiprocessor to itself.
   int clusters[kMaxClusterLog2 + 1];
@@ -23,6 +28,8 @@ struct Device {
   int resident_threads() const { return multiprocessors * threads_per_multiprocessor; }
   bool has_clusters() const { return code_architecture >= 90; }
   bool has_dependent_launch() const { return code_architecture >= 90; }
+  /// Whether the kernels of the *_sm90.cu files run here. No later architecture has them.
+  bool has_wgmma() const { return loads_sm90_code; }
 
   /// The blocks of a launch that can be resident while the previous kernel still runs. They have
   /// time to spare before their wait, which later blocks do not.
@@ -49,7 +56,7 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
 
  private:
-  int id_, previous_;
+  std::optional<void*> previous_;  // The context to restore, which may be null.
 };
 
 /// Queues kernels on one stream of one device, or describes them in place of that.
@@ -96,9 +103,6 @@ bool uses_scratch(const Params& params, const Device& device);
 const Device& require_device(int id);
 int device_count();
 std::string describe_device(int id);
-void* allocate(int id, size_t bytes);  ///< Null when the device is full.
-void release(void* data);
-void copy(int id, void* stream, void* to, const void* from, size_t bytes);
 
 // Both are empty in a build without CUDA.
 std::string version();

@@ -1,5 +1,6 @@
 #include "ffi/call.h"
 
+#include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
@@ -7,6 +8,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "cpu/arithmetic.h"
 #include "cpu/pages.h"
 #include "ffi/overlap.h"
 
@@ -14,6 +16,8 @@ namespace tvm_kernels {
 namespace {
 
 using tvm::ffi::AnyView;
+
+AnyView view(const TVMFFIAny& value) { return AnyView::CopyFromTVMFFIAny(value); }
 
 bool is_none(AnyView value) { return value.type_index() == kTVMFFINone; }
 
@@ -67,28 +71,26 @@ std::optional<T> read_optional(const char* name, AnyView value, const char* expe
 
 }  // namespace
 
-const Tensor& Call::absent(const char* name) {
-  is_output_[array_count_] = false;
-  arrays_[array_count_].assign_absent(name);
-  return arrays_[array_count_++];
-}
-
 const Tensor& Call::array(const char* name, bool is_output, bool required) {
-  const AnyView value = next();
-  if (is_none(value) && !required) return absent(name);
-  const std::optional<DLTensor*> given = value.try_cast<DLTensor*>();
-  if (!given || !*given) type_error(name, " is ", describe(value), ", expected an array");
-  is_output_[array_count_] = is_output;
-  arrays_[array_count_].assign(name, tvm::ffi::TensorView(*given), explanation_ != nullptr);
-  return arrays_[array_count_++];
+  const AnyView value = view(next());
+  Tensor& tensor = arrays_[array_count_];
+  if (is_none(value) && !required) {
+    tensor.assign_absent(name);
+  } else {
+    const std::optional<DLTensor*> given = value.try_cast<DLTensor*>();
+    if (!given || !*given) type_error(name, " is ", describe(value), ", expected an array");
+    tensor.assign(name, **given, explanation_ != nullptr);
+  }
+  is_output_[array_count_++] = is_output && tensor;
+  return tensor;
 }
 
 std::optional<double> Call::any_number(const char* name) {
-  return read_optional<double>(name, next(), "a number");
+  return read_optional<double>(name, view(next()), "a number");
 }
 
 std::optional<double> Call::number(const char* name) {
-  const AnyView given = next();
+  const AnyView given = view(next());
   if (is_none(given)) return std::nullopt;
   const double value = read<double>(name, given, "a number");
   if (!(std::abs(value) <= FLT_MAX)) {
@@ -98,15 +100,15 @@ std::optional<double> Call::number(const char* name) {
 }
 
 std::optional<int64_t> Call::integer(const char* name) {
-  return read_optional<int64_t>(name, next(), "an integer");
+  return read_optional<int64_t>(name, view(next()), "an integer");
 }
 
 std::optional<bool> Call::flag(const char* name) {
-  return read_optional<bool>(name, next(), "a bool");
+  return read_optional<bool>(name, view(next()), "a bool");
 }
 
 std::optional<DType> Call::dtype(const char* name, DTypeSet accepted) {
-  const AnyView value = next();
+  const AnyView value = view(next());
   if (is_none(value)) return std::nullopt;
   DType dtype = DType::kNone;
   if (const auto text = as_text(value)) {
@@ -118,15 +120,15 @@ std::optional<DType> Call::dtype(const char* name, DTypeSet accepted) {
   type_error(name, " is ", describe(value), ", expected ", accepted.text());
 }
 
-int Call::choice(const char* name, std::initializer_list<std::string_view> options, int fallback) {
-  const AnyView value = next();
-  if (is_none(value)) return fallback;
+std::optional<int> Call::find_text(const char* name, std::span<const std::string_view> texts) {
+  const AnyView value = view(next());
+  if (is_none(value)) return std::nullopt;
   const auto text = as_text(value);
-  if (const auto* found = std::ranges::find(options, text.value_or("")); found != options.end()) {
-    return found - options.begin();
+  if (const auto found = std::ranges::find(texts, text.value_or("")); found != texts.end()) {
+    return found - texts.begin();
   }
   std::string expected;
-  for (auto option : options) expected += concat(expected.empty() ? "\"" : " or \"", option, '"');
+  for (auto option : texts) expected += concat(expected.empty() ? "\"" : " or \"", option, '"');
   throw Error(text ? "ValueError" : "TypeError",
               concat(name, " is ", describe(value), ", expected ", expected));
 }
@@ -191,6 +193,7 @@ int invoke(const char* name, const std::function<void(Call&)>& binding, bool exp
            const TVMFFIAny* args, int count, TVMFFIAny* result) {
   TVM_FFI_SAFE_CALL_BEGIN();
   try {
+    const cpu::DefaultArithmetic arithmetic;
     std::string explanation;
     Call call(args, count, explain ? &explanation : nullptr);
     binding(call);

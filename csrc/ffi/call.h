@@ -2,7 +2,7 @@
 // operator, and hands the parameters to a back end.
 #pragma once
 
-#include <tvm/ffi/any.h>
+#include <tvm/ffi/c_api.h>
 
 #include <functional>
 #include <optional>
@@ -39,30 +39,30 @@ class Call {
  public:
   /// With an `explanation`, nothing runs: the back end says there what it would do.
   Call(const TVMFFIAny* args, int count, std::string* explanation)
-      : args_(reinterpret_cast<const tvm::ffi::AnyView*>(args)),
-        count_(count),
-        explanation_(explanation) {}
+      : args_(args), count_(count), explanation_(explanation) {}
 
-  // Each of these reads the next argument. One that is left off the end counts as None.
+  // Each of these reads the next argument, for the structs in csrc/args. One that is left off the
+  // end counts as None.
   const Tensor& input(const char* name) { return array(name, false, true); }
   const Tensor& optional_input(const char* name) { return array(name, false, false); }
   const Tensor& output(const char* name) { return array(name, true, true); }
   const Tensor& optional_output(const char* name) { return array(name, true, false); }
-  /// An output that is written only in places, such as a cache.
-  const Tensor& partial_output(const char* name, bool required = true) {
+  /// An array that is written only in places, such as a cache.
+  const Tensor& updated(const char* name, bool required = true) {
     partial_ |= 1 << array_count_;
     return array(name, true, required);
   }
-  const Tensor& scratch() { return partial_output("scratch", !host_); }
+  const Tensor& scratch(const char* name) { return updated(name, !host_); }
   std::optional<double> number(const char* name);  ///< Finite, and within float32's range.
   std::optional<double> any_number(const char* name);
   std::optional<int64_t> integer(const char* name);
   std::optional<bool> flag(const char* name);
   std::optional<DType> dtype(const char* name, DTypeSet accepted);
-  int choice(const char* name, std::initializer_list<std::string_view> options, int fallback = 0);
-
-  /// A stand-in for an array that this form of the operator does not take.
-  const Tensor& absent(const char* name);
+  template <class Enum>
+  std::optional<Enum> choice(const char* name, std::span<const std::string_view> texts) {
+    const std::optional<int> position = find_text(name, texts);
+    return position ? std::optional(Enum(*position)) : std::nullopt;
+  }
 
   /// An output may be the very same view as an input, unless this was called for that input.
   void forbid_in_place(const Tensor& input) { not_in_place_ |= 1 << (&input - arrays_); }
@@ -86,7 +86,7 @@ class Call {
         return nullptr;
       }
     }
-    return bytes > 0 ? borrow(bytes) : nullptr;
+    return bytes > 0 && !explanation_ ? borrow(bytes) : nullptr;
   }
 
   template <class Params>
@@ -97,7 +97,7 @@ class Call {
         cuda::run(params, launcher);
       }
     } else if (explanation_) {
-      *explanation_ += cpu::explain(cpu::threads_for(params.cpu_work()));
+      *explanation_ += cpu::explain(cpu::isa_for<Params>(), cpu::threads_for(params.cpu_work()));
     } else {
       cpu::dispatch(params);
     }
@@ -106,14 +106,15 @@ class Call {
  private:
   static constexpr int kMaxArrays = 20;
 
-  tvm::ffi::AnyView next() { return position_ < count_ ? args_[position_++] : nullptr; }
+  TVMFFIAny next() { return position_ < count_ ? args_[position_++] : TVMFFIAny{}; }
+  std::optional<int> find_text(const char* name, std::span<const std::string_view> texts);
   const Tensor& array(const char* name, bool is_output, bool required);
   void check_devices();
   void check_overlaps() const;
   void map_fresh_outputs() const;
   char* borrow(int64_t bytes) const;
 
-  const tvm::ffi::AnyView* args_;
+  const TVMFFIAny* args_;
   int count_, position_ = 0;
   std::string* explanation_;
   DLDevice device_{};
@@ -124,13 +125,28 @@ class Call {
   EagerHost* host_ = EagerHost::current();
 };
 
+/// An option that has no default.
+template <class T>
+T required(const char* name, const std::optional<T>& value) {
+  if (!value) type_error(name, " is None, expected a value");
+  return *value;
+}
+
 /// Runs `binding` under tvm-ffi's calling convention: 0, or -1 with an error raised.
 int invoke(const char* name, const std::function<void(Call&)>& binding, bool explain,
            const TVMFFIAny* args, int count, TVMFFIAny* result);
 
+template <class Args>
+int invoke(const char* name, void (*binding)(Call&, const Args&), bool explain,
+           const TVMFFIAny* args, int count, TVMFFIAny* result) {
+  const auto read_and_bind = [binding](Call& call) { binding(call, Args{call}); };
+  return invoke(name, read_and_bind, explain, args, count, result);
+}
+
 }  // namespace tvm_kernels
 
-/// Exports `binding` under its own name, and a private twin that checks and explains only.
+/// Exports `void binding(Call&, const Args&)` under its own name, and a private twin that checks
+/// and explains only.
 #define TK_EXPORT_OPERATOR(binding)                                                         \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##binding(void*, const TVMFFIAny* args,       \
                                                         int32_t count, TVMFFIAny* result) { \

@@ -1,17 +1,14 @@
 #include "ffi/kv_cache.h"
 
-#include <cfloat>
+#include "ffi/options.h"
 
 namespace tvm_kernels {
 namespace {
 
-void read_scale(Call& call, const Tensor& array, int heads, Cache4d& cache) {
-  const std::optional<double> value = call.number(array.name());
+void check_scale(Call& call, const Tensor& array, std::optional<double> value, int heads,
+                 Cache4d& cache) {
   if (value && array) value_error(array.name(), " is both an array and a number");
-  if (value && *value < FLT_MIN) {
-    value_error(array.name(), " is ", *value, ", expected a positive, normal float32 value");
-  }
-  cache.scale = value.value_or(1);
+  cache.scale = checked_divisor(array.name(), value.value_or(1));
   if (!array) return;
   array.dtype(DType::kFloat32);
   if (array.elements() != 1) array.shape(Shape{heads}, "one per KV head, or a single element");
@@ -30,8 +27,8 @@ Cache4d describe(const Tensor& cache, int token_axis) {
 
 }  // namespace
 
-PagedKv read_paged_kv(Call& call, const CacheArrays& a, const Tensor& activation) {
-  const int token_axis = 1 + call.choice("layout", {"NHD", "HND"});
+PagedKv check_paged_kv(Call& call, const CacheArgs& a, const Tensor& activation) {
+  const int token_axis = a.layout == CacheLayout::kNhd ? 1 : 2;
   const char* axes = token_axis == 1 ? "[pages, page_size, Hkv, D]" : "[pages, Hkv, page_size, D]";
   a.k.dtype({activation.dtype(), DType::kFloat8E4M3, DType::kInt8, DType::kUInt8})
       .rank_between(4, 4, axes)
@@ -51,8 +48,8 @@ PagedKv read_paged_kv(Call& call, const CacheArrays& a, const Tensor& activation
              .page_size = Divisor::of(std::max(page_size, 1)),
              .heads = int(a.k.size(3 - token_axis)),
              .head_size = int(a.k.size(3))};
-  read_scale(call, a.k_scale, kv.heads, kv.k);
-  read_scale(call, a.v_scale, kv.heads, kv.v);
+  check_scale(call, a.k_scale, a.k_scale_value, kv.heads, kv.k);
+  check_scale(call, a.v_scale, a.v_scale_value, kv.heads, kv.v);
   return kv;
 }
 

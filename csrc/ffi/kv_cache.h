@@ -1,6 +1,7 @@
 // The arguments that describe a KV cache, checked once for every operator that takes one.
 #pragma once
 
+#include "args/choices.h"
 #include "core/kv_cache.h"
 #include "ffi/call.h"
 
@@ -8,13 +9,18 @@ namespace tvm_kernels {
 
 constexpr DTypeSet kIndices{DType::kInt32, DType::kInt64};
 
-struct CacheArrays {
+struct CacheArgs {
   const Tensor &k, &v, &k_scale, &v_scale;
+  std::optional<double> k_scale_value, v_scale_value;
+  CacheLayout layout;
+
+  static CacheArgs of(const auto& a) {
+    return {a.k_cache, a.v_cache, a.k_scale, a.v_scale, a.k_scale_value, a.v_scale_value, a.layout};
+  }
 };
 
-/// Reads the next three arguments, which are the layout and the two scales as numbers.
 /// `activation` is the array whose dtype a 16- or 32-bit cache must have, and whose last axis is
 /// the head size.
-PagedKv read_paged_kv(Call& call, const CacheArrays& arrays, const Tensor& activation);
+PagedKv check_paged_kv(Call& call, const CacheArgs& cache, const Tensor& activation);
 
 }  // namespace tvm_kernels

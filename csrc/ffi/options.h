@@ -1,18 +1,23 @@
-// Scalar arguments that several operators take.
+// Checks of the options that several operators take.
 #pragma once
 
-#include "ffi/call.h"
+#include <cfloat>
+
+#include "core/common.h"
 
 namespace tvm_kernels {
 
-inline float read_eps(Call& call, double fallback) {
-  const double eps = call.number("eps").value_or(fallback);
+inline float checked_eps(double eps) {
   if (eps < 0) value_error("eps is ", eps, ", expected 0 or more");
   return eps;
 }
 
-inline bool read_stepwise(Call& call, const char* name = "rounding", bool fallback = false) {
-  return call.choice(name, {"once", "stepwise"}, fallback) == 1;
+/// A number that kernels divide by.
+inline float checked_divisor(const char* name, double value) {
+  if (value < FLT_MIN) {
+    value_error(name, " is ", value, ", expected a positive, normal float32 value");
+  }
+  return value;
 }
 
 }  // namespace tvm_kernels

@@ -31,29 +31,30 @@ T* find(const char* name) {
 #define TK_FIND(name, ...) std::add_pointer_t<__VA_ARGS__> const name = find<__VA_ARGS__>(#name)
 struct Api {
   TK_FIND(_Py_NoneStruct, Object);
-  TK_FIND(_Py_TrueStruct, Object);
-  TK_FIND(PyBaseObject_Type, Object);
   TK_FIND(PyBool_Type, Object);
   TK_FIND(PyFloat_Type, Object);
   TK_FIND(PyLong_Type, Object);
   TK_FIND(PyUnicode_Type, Object);
+  TK_FIND(PyExc_Exception, Object*);
   TK_FIND(PyExc_RuntimeError, Object*);
   TK_FIND(Py_DecRef, void(Object*));
   TK_FIND(Py_IncRef, void(Object*));
   TK_FIND(PyCapsule_GetPointer, void*(Object*, const char*));
   TK_FIND(PyCapsule_New, Object*(void*, const char*, void (*)(Object*)));
   TK_FIND(PyCFunction_NewEx, Object*(FastMethod*, Object*, Object*));
-  TK_FIND(PyDict_GetItem, Object*(Object*, Object*));
   TK_FIND(PyErr_Clear, void());
+  TK_FIND(PyErr_ExceptionMatches, int(Object*));
   TK_FIND(PyErr_Occurred, Object*());
   TK_FIND(PyErr_SetString, void(Object*, const char*));
   TK_FIND(PyEval_RestoreThread, void(void*));
   TK_FIND(PyEval_SaveThread, void*());
   TK_FIND(PyFloat_AsDouble, double(Object*));
   TK_FIND(PyLong_AsLongLong, long long(Object*));
+  TK_FIND(PyLong_FromLongLong, Object*(long long));
   TK_FIND(PyObject_CallFunctionObjArgs, Object*(Object*, ...));
   TK_FIND(PyObject_CallObject, Object*(Object*, Object*));
   TK_FIND(PyObject_GetAttr, Object*(Object*, Object*));
+  TK_FIND(PyObject_IsTrue, int(Object*));
   TK_FIND(PyObject_SetAttrString, int(Object*, const char*, Object*));
   TK_FIND(PyObject_Type, Object*(Object*));
   TK_FIND(PyTuple_GetItem, Object*(Object*, ssize_t));
@@ -117,7 +118,7 @@ class Ref {
 };
 
 inline Object* none() { return api()._Py_NoneStruct; }
-inline bool is_true(Object* boolean) { return boolean == api()._Py_TrueStruct; }
+inline bool is_true(Object* object) { return api().PyObject_IsTrue(object) != 0; }
 inline Object* type_of(Object* object) { return Ref(api().PyObject_Type(object)); }
 inline Ref interned(const char* text) { return Ref(api().PyUnicode_InternFromString(text)); }
 
@@ -127,10 +128,11 @@ inline int64_t to_integer(Object* object) {
   return value;
 }
 
-inline Ref attribute(Object* object, const char* name) {
-  const Ref key = interned(name);
-  return Ref(may_wait([&] { return api().PyObject_GetAttr(object, key); }));
+inline Ref attribute(Object* object, Object* name) {
+  return Ref(may_wait([&] { return api().PyObject_GetAttr(object, name); }));
 }
+
+inline Ref attribute(Object* object, const char* name) { return attribute(object, interned(name)); }
 
 template <class... Args>
 Ref call(Object* function, const Args&... args) {

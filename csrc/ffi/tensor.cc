@@ -47,6 +47,9 @@ std::string to_text(DLDataType dtype) {
 }
 
 DType to_dtype(DLDataType dtype) {
+  if (dtype.code == kDLFloat4_e2m1fn && dtype.bits == 4 && dtype.lanes == 2) {
+    return DType::kFloat4E2M1x2;
+  }
   if (dtype.lanes != 1) return DType::kNone;
   const auto by_bits = [&](DType bits8, DType bits16, DType bits32, DType bits64) {
     return dtype.bits == 8    ? bits8
@@ -69,11 +72,22 @@ DType to_dtype(DLDataType dtype) {
       return by_bits(kFloat8E4M3, kNone, kNone, kNone);
     case kDLFloat8_e5m2:
       return by_bits(kFloat8E5M2, kNone, kNone, kNone);
+    case kDLFloat8_e8m0fnu:
+      return by_bits(kFloat8E8M0, kNone, kNone, kNone);
     case kDLBool:
       return by_bits(kBool, kNone, kNone, kNone);
     default:
       return kNone;
   }
+}
+
+const Tensor& Tensor::absent() {
+  static const Tensor none = [] {
+    Tensor tensor{};
+    tensor.assign_absent("");
+    return tensor;
+  }();
+  return none;
 }
 
 void Tensor::assign_absent(const char* name) {
@@ -85,16 +99,14 @@ void Tensor::assign_absent(const char* name) {
   rank_ = -1;
 }
 
-void Tensor::assign(const char* name, tvm::ffi::TensorView view, bool allow_placeholder) {
-  // TensorView's accessor aborts on null strides, which older DLPack allows for contiguous arrays.
-  const DLTensor& given = *tvm::ffi::AnyView(view).cast<DLTensor*>();
+void Tensor::assign(const char* name, const DLTensor& given, bool allow_placeholder) {
   name_ = name;
   data_ = given.data ? static_cast<char*>(given.data) + given.byte_offset : nullptr;
   shape_ = given.shape;
   device_ = back_end_device(name, given.device);
   given_dtype_ = given.dtype;
   dtype_ = to_dtype(given.dtype);
-  element_size_ = std::max(given.dtype.bits / 8, 1);
+  element_size_ = tvm_kernels::element_size(given.dtype);
   rank_ = given.ndim;
   if (rank_ < 0 || rank_ > kMaxRank) {
     value_error(name, " has ", rank_, " axes, expected 0 to ", kMaxRank);

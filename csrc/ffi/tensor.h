@@ -1,7 +1,7 @@
 // An array argument, with the checks that a binding chains on it.
 #pragma once
 
-#include <tvm/ffi/container/tensor.h>
+#include <dlpack/dlpack.h>
 
 #include <algorithm>
 #include <span>
@@ -29,6 +29,7 @@ class Shape {
 std::string to_text(Extents shape);
 std::string to_text(DLDataType dtype);
 DType to_dtype(DLDataType dtype);
+inline int element_size(DLDataType dtype) { return std::max(dtype.bits * dtype.lanes / 8, 1); }
 
 class Tensor {
  public:
@@ -36,8 +37,11 @@ class Tensor {
 
   /// Refuses descriptors that no array could have. A placeholder (null data) stands for a
   /// contiguous array of its own, and is accepted only where nothing runs.
-  void assign(const char* name, tvm::ffi::TensorView view, bool allow_placeholder);
+  void assign(const char* name, const DLTensor& given, bool allow_placeholder);
   void assign_absent(const char* name);
+
+  /// Stands for an array that one form of an operator does not take.
+  static const Tensor& absent();
 
   explicit operator bool() const { return rank_ >= 0; }
   const char* name() const { return name_; }

@@ -2,23 +2,28 @@
 // It allocates the missing results, and runs an operator on the tensors' current stream. Whatever
 // is more than plain tensors and plain scalars goes to the general function in Python. So does a
 // call that is refused or finds no memory, which gets its error there.
-#include <tvm/ffi/function.h>
-
+//
+// It reaches PyTorch through DLPack's exchange table, the stable C ABI and Python calls alone, so
+// no change in PyTorch's C++ can crash it.
 #include <cstring>
 
 #include "ffi/call.h"
+#include "ffi/exports.h"
+#include "ffi/python.h"
 #include "ffi/torch_api.h"
 
 namespace tvm_kernels {
 namespace {
 
-namespace ffi = tvm::ffi;
 namespace py = python;
 using py::api;
 using py::Object;
 using py::Ref;
 
 constexpr int kMaxArguments = 32, kMaxOutputs = 6;
+
+// A view of a storage that was freed has its offset for an address, which is then below this.
+constexpr uintptr_t kLowAddresses = uintptr_t(1) << 40;
 
 // Null unless `object` is a str that C can hold.
 const char* c_string(Object* object) {
@@ -42,6 +47,10 @@ std::vector<int> integers(Object* tuple) {
   return values;
 }
 
+Ref tuple_of(const int64_t* values, int count) {
+  return py::tuple(count, [&](int i) { return Ref(api().PyLong_FromLongLong(values[i])); });
+}
+
 // Whether its strides differ from the usual ones only where no element depends on them. A result
 // keeps those, as `empty_like` does: they tell PyTorch that one channel is the last.
 bool is_oddly_contiguous(const DLTensor& tensor) {
@@ -58,12 +67,12 @@ bool is_oddly_contiguous(const DLTensor& tensor) {
 }
 
 // Null unless `capsule` holds DLPack's exchange table, in our version.
-DLPackCurrentWorkStream stream_getter(Object* capsule) {
+const DLPackExchangeAPI* exchange_table(Object* capsule) {
   const auto* table = static_cast<const DLPackExchangeAPI*>(
       api().PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!table) api().PyErr_Clear();
   const bool is_known = table && table->header.version.major == DLPACK_MAJOR_VERSION;
-  return is_known ? table->current_work_stream : nullptr;
+  return is_known && table->dltensor_from_py_object_no_sync ? table : nullptr;
 }
 
 // An operator, and the parts that torch_shortcut.py gives for it.
@@ -74,7 +83,12 @@ struct Shortcut {
     Ref usual;  // What it gives when all of its arguments are None, or None.
   };
 
-  Shortcut(ffi::Function function, Object* given) : function(function), parts(given) {
+  Shortcut(ffi::Function function, ffi::Function checker, Object* given)
+      : function(function), checker(checker), parts(given) {
+    const Ref find_dtype = part("find_dtype");
+    for (int i = 0; i <= int(DType::kNone); ++i) {
+      dtypes[i] = py::call(find_dtype, py::interned(name_of(DType(i))));
+    }
     const Ref declared = part("rules");
     for (int i = 0; i < py::size(declared); ++i) {
       Object* rule = py::item(declared, i);
@@ -85,17 +99,23 @@ struct Shortcut {
 
   Ref part(const char* name) const { return py::attribute(parts, name); }
 
-  ffi::Function function;
+  ffi::Function function, checker;
   Object* parts;  // Valid only in the constructor.
   std::vector<Rule> rules;
   std::vector<int> updated = integers(part("updated"));
   bool has_scratch = py::is_true(part("has_scratch"));
-  TorchApi torch{c_string(part("library")), integers(part("watching_keys"))};
-  DLPackCurrentWorkStream current_stream = stream_getter(part("exchange"));
+  int64_t large_result = py::to_integer(part("large_result"));
+  TorchApi torch{c_string(part("library"))};
+  const DLPackExchangeAPI* exchange = exchange_table(part("exchange"));
   Ref general = part("general"), unwanted = part("unwanted");
   Ref tensor_type = Ref::share(py::item(part("plain"), 0));
   Ref parameter_type = Ref::share(py::item(part("plain"), 1));
-  Ref forward_ad = part("forward_ad"), level_name = py::interned("_current_level");
+  Ref dtypes[int(DType::kNone) + 1];  // None where PyTorch has no such dtype.
+  Ref watchers = part("watchers"), forward_ad = part("forward_ad");
+  Ref level_name = py::interned("_current_level"), grad_name = py::interned("requires_grad");
+  Ref is_neg = part("is_neg"), storage_offset = part("storage_offset");
+  Ref empty_beside = part("empty_beside");
+  Ref empty_on_cpu = part("empty_on_cpu"), empty_on_current_gpu = part("empty_on_current_gpu");
   Ref increment_version = part("increment_version");
 };
 
@@ -114,8 +134,7 @@ class EagerCall final : EagerHost {
 
   /// The outputs and then the updated inputs, or null.
   Ref run() {
-    if (count_ > kMaxArguments || output_count_ > kMaxOutputs || is_watched()) return {};
-    if (!read_given() || !plan_missing() || !launch()) return {};
+    if (count_ > kMaxArguments || output_count_ > kMaxOutputs || !prepare() || !launch()) return {};
     const auto updated = [&](int i) { return py::item(inputs_, s_.updated[i]); };
     const int updated_count = s_.updated.size();
     if (given_count_ + updated_count > 0) {
@@ -125,7 +144,7 @@ class EagerCall final : EagerHost {
     }
     return py::tuple(output_count_ + updated_count, [&](int i) {
       if (i >= output_count_) return Ref::share(updated(i - output_count_));
-      if (missing_[i].tensor) return s_.torch.wrap(std::move(missing_[i].tensor));
+      if (missing_[i].tensor) return std::move(missing_[i].tensor);
       Object* out = py::item(outs_, i);
       return Ref::share(out == s_.unwanted ? py::none() : out);
     });
@@ -137,14 +156,25 @@ class EagerCall final : EagerHost {
     int64_t sizes[kMaxRank];
     const int64_t* strides;
     DType dtype;
-    TorchApi::OwnedTensor tensor;
+    Ref tensor;
   };
 
   DLDevice device() const { return tensors_[0].device; }
 
+  bool prepare() try {
+    return !is_watched() && read_given() && plan_missing() && check_if_large() &&
+           allocate_missing();
+  } catch (const py::Raised&) {
+    if (!api().PyErr_ExceptionMatches(*api().PyExc_Exception)) throw;
+    api().PyErr_Clear();
+    return false;
+  }
+
   bool is_watched() const {
-    Object* tangent_level = api().PyDict_GetItem(s_.forward_ad, s_.level_name);
-    return !tangent_level || c_integer(tangent_level) != -1 || s_.torch.is_watched();
+    for (int i = 0, count = py::size(s_.watchers); i < count; ++i) {
+      if (py::is_true(py::call(py::item(s_.watchers, i)))) return true;
+    }
+    return py::to_integer(py::attribute(s_.forward_ad, s_.level_name)) >= 0;
   }
 
   bool read_given() {
@@ -168,16 +198,29 @@ class EagerCall final : EagerHost {
   }
 
   bool read_array(int position, Object* array) {
-    Object* type = py::type_of(array);
-    if (type != s_.tensor_type && type != s_.parameter_type) return false;
-    const TorchApi::Tensor& tensor = s_.torch.unwrap(array);
-    return !s_.torch.needs_dispatch(tensor) && describe(position, tensor);
+    if (!describe(position, array) || py::is_true(py::call(s_.is_neg, array))) return false;
+    if (is_grad_enabled_ && py::is_true(py::attribute(array, s_.grad_name))) return false;
+    const DLTensor& view = tensors_[position];
+    const uintptr_t address = uintptr_t(view.data) + view.byte_offset;
+    if (address == 0 || address >= kLowAddresses) return true;
+    const uintptr_t offset = py::to_integer(py::call(s_.storage_offset, array));
+    return address != offset * element_size(view.dtype);
   }
 
-  bool describe(int position, const TorchApi::Tensor& tensor) {
+  // It raises for a tensor without plain memory, such as a meta or a sparse one.
+  bool describe(int position, Object* array) {
+    Object* type = py::type_of(array);
+    if (type != s_.tensor_type && type != s_.parameter_type) return false;
+    if (s_.exchange->dltensor_from_py_object_no_sync(array, &pass_array(position))) {
+      throw py::Raised();
+    }
+    return true;
+  }
+
+  DLTensor& pass_array(int position) {
     args_[position].type_index = kTVMFFIDLTensorPtr;
     args_[position].v_ptr = &tensors_[position];
-    return s_.torch.describe(tensor, tensors_[position]);
+    return tensors_[position];
   }
 
   static bool read_scalar(Object* value, TVMFFIAny& arg) {
@@ -229,37 +272,73 @@ class EagerCall final : EagerHost {
     }
     result.strides =
         !has_shape && !has_dtype && is_oddly_contiguous(first) ? first.strides : nullptr;
-    return true;
+    return s_.dtypes[int(result.dtype)] != py::none();
+  }
+
+  // As the general function does, so that a call past a limit allocates nothing.
+  bool check_if_large() {
+    bool is_large = false;
+    for (const Result& result : std::span(missing_, output_count_)) {
+      double elements = 1;
+      for (int i = 0; i < result.rank; ++i) elements *= result.sizes[i];
+      is_large |= elements >= s_.large_result;
+    }
+    if (!is_large) return true;
+    for (int i = 0; i < output_count_; ++i) {
+      Result& result = missing_[i];
+      if (result.rank < 0) continue;
+      pass_array(input_count_ + i) = {.device = device(),
+                                      .ndim = result.rank,
+                                      .dtype = ffi::StringToDLDataType(name_of(result.dtype)),
+                                      .shape = result.sizes};
+    }
+    return succeeds(s_.checker);
   }
 
   bool allocate_missing() {
     for (int i = 0; i < output_count_; ++i) {
       Result& result = missing_[i];
       if (result.rank < 0) continue;
-      result.tensor = s_.torch.empty({result.sizes, size_t(result.rank)}, result.strides,
-                                     result.dtype, device());
-      if (!result.tensor || !describe(input_count_ + i, *result.tensor)) return false;
+      result.tensor = allocate(result);
+      if (!describe(input_count_ + i, result.tensor)) return false;
     }
     return true;
   }
 
+  Ref allocate(const Result& result) const {
+    int64_t usual[kMaxRank];
+    uint64_t stride = 1;
+    for (int axis = result.rank - 1; axis >= 0; --axis) {
+      usual[axis] = stride;
+      stride *= std::max<int64_t>(result.sizes[axis], 1);
+    }
+    const Ref sizes = tuple_of(result.sizes, result.rank);
+    const Ref strides = tuple_of(result.strides ? result.strides : usual, result.rank);
+    Object* dtype = s_.dtypes[int(result.dtype)];
+    Object* direct = device().device_type == kDLCPU  ? static_cast<Object*>(s_.empty_on_cpu)
+                     : s_.torch.is_current(device()) ? static_cast<Object*>(s_.empty_on_current_gpu)
+                                                     : py::none();
+    if (direct != py::none()) return py::call(direct, sizes, strides, dtype);
+    return py::call(s_.empty_beside, py::item(inputs_, 0), sizes, strides, dtype);
+  }
+
   char* lend(int64_t bytes) override {
-    DLTensor view;
-    scratch_ = s_.torch.empty({&bytes, 1}, nullptr, DType::kUInt8, device());
-    const bool is_lent = scratch_ && s_.torch.describe(*scratch_, view) &&
-                         view.device.device_id == device().device_id;
-    return is_lent ? static_cast<char*>(view.data) + view.byte_offset : nullptr;
+    scratch_ = s_.torch.allocate_bytes(bytes, device());
+    return s_.torch.data(scratch_);
   }
 
   bool launch() {
     const auto [type, id] = device();
-    if (type == kDLCUDA && s_.current_stream(type, id, &stream)) throw py::Raised();
+    if (type == kDLCUDA && s_.exchange->current_work_stream(type, id, &stream)) throw py::Raised();
     const py::Unlocked unlocked;
-    if (!allocate_missing()) return false;
+    return succeeds(s_.function);
+  }
+
+  bool succeeds(const ffi::Function& function) {
     const Scope scope(*this);
     try {
-      ffi::Any nothing;
-      s_.function.CallPacked(reinterpret_cast<const ffi::AnyView*>(args_), count_, &nothing);
+      ffi::Any ignored;
+      function.CallPacked(reinterpret_cast<const ffi::AnyView*>(args_), count_, &ignored);
       return true;
     } catch (const ffi::Error& error) {
       // These come before any write.
@@ -272,6 +351,7 @@ class EagerCall final : EagerHost {
   const Shortcut& s_;
   Object *inputs_, *outs_, *attributes_;
   const int input_count_, output_count_, first_attribute_, count_;
+  const bool is_grad_enabled_ = s_.torch.is_grad_enabled();
   TVMFFIAny args_[kMaxArguments];
   DLTensor tensors_[kMaxArguments];
   Result missing_[kMaxOutputs];
@@ -300,15 +380,14 @@ Object* call_shortcut(Object* capsule, Object* const* args, ssize_t count) {
 
 // Sets `parts.shortcut`, if this PyTorch has all that it needs. Call it with the interpreter's
 // lock.
-void bind(ffi::Function function, ffi::ObjectRef parts) {
+void bind(ffi::Function function, ffi::Function checker, ffi::ObjectRef parts) {
   static py::FastMethod method{"torch_shortcut", call_shortcut};
   TVM_FFI_ICHECK_EQ(parts->type_index(), kTVMFFIOpaquePyObject);
   auto* given = static_cast<Object*>(
       TVMFFIOpaqueObjectGetCellPtr(const_cast<ffi::Object*>(parts.get()))->handle);
   try {
-    auto shortcut = std::make_unique<Shortcut>(function, given);
-    const Ref example = py::attribute(given, "example");
-    if (!shortcut->current_stream || !shortcut->torch.is_complete(example)) return;
+    auto shortcut = std::make_unique<Shortcut>(function, checker, given);
+    if (!shortcut->exchange || !shortcut->torch.is_complete()) return;
     const Ref capsule(
         api().PyCapsule_New(shortcut.get(), nullptr, [](Object* own) { delete shortcut_in(own); }));
     shortcut.release();

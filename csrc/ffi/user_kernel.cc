@@ -2,19 +2,16 @@
 // grid, the block and the shared bytes.
 #include "cuda/user_kernel.h"
 
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tuple.h>
-#include <tvm/ffi/function.h>
 
 #include <vector>
 
 #include "ffi/call.h"
+#include "ffi/exports.h"
 
 namespace tvm_kernels {
 namespace {
-
-namespace ffi = tvm::ffi;
 
 constexpr int kMaxArrays = 16, kMaxParameters = 32;
 
@@ -34,7 +31,7 @@ union Value {
 
 void* read_array(Call& call, const Parameter& parameter) {
   const char* name = parameter.name.c_str();
-  const Tensor& array = parameter.is_written ? call.partial_output(name) : call.input(name);
+  const Tensor& array = parameter.is_written ? call.updated(name) : call.input(name);
   if (parameter.dtype != DType::kNone) {
     const bool is_float8 = kFloat8s.contains(parameter.dtype);
     array.dtype({parameter.dtype, is_float8 ? DType::kUInt8 : parameter.dtype},

@@ -5,17 +5,15 @@
  * TVMFFIErrorMoveFromRaised, and then nothing has been written. Work on CUDA arrays is queued on
  * the stream that TVMFFIEnvSetStream last gave this thread.
  *
- * The comments give the arguments in order. One with "?" may be None, as may every option (those
- * after ";"), which then has the default of the Python function. Arguments left off the end are
- * None. Later releases only append arguments. */
+ * The comments give the arguments in order, with a ";" between arrays and options. An array with
+ * "?" may be None. So may an option, which then has the default of the Python function. Arguments
+ * left off the end are None. Later releases only append arguments, so a library serves every ABI
+ * version up to its own. */
 #ifndef TVM_KERNELS_ABI_H_
 #define TVM_KERNELS_ABI_H_
 
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
-
-/* Rises when a function or an argument is added. A library serves every version up to its own. */
-#define TVM_KERNELS_ABI_VERSION 1
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,53 +22,60 @@ extern "C" {
 typedef int TvmKernelsFunction(void* handle, const TVMFFIAny* args, int32_t count,
                                TVMFFIAny* result);
 
-/* x, weight?, out; eps, weight_offset, rounding, out_dtype */
-TvmKernelsFunction __tvm_ffi_rms_norm;
+/* `./run generate` writes from here */
+/* Rises when a function or an argument is added. */
+#define TVM_KERNELS_ABI_VERSION 1
 
 /* x, residual, weight?, out, residual_out; eps, weight_offset, rounding, out_dtype */
 TvmKernelsFunction __tvm_ffi_add_rms_norm;
 
-/* x, weight?, residual?, smooth_scale?, static_scale?, out.y, out.residual?, out.scale?,
- * out.inv_rms?, out.unquantized?; eps, weight_offset, rounding, out_dtype, quant, group_size,
- * static_scale_value */
-TvmKernelsFunction __tvm_ffi_fused_rms_norm;
-
-/* x, weight?, bias?, out; eps */
-TvmKernelsFunction __tvm_ffi_layer_norm;
-
-/* x, scale?, shift?, weight?, bias?, out; norm, eps, rounding */
-TvmKernelsFunction __tvm_ffi_norm_modulate;
-
-/* residual, update, gate?, scale?, shift?, weight?, bias?, out, residual_out; norm, eps, rounding
- */
-TvmKernelsFunction __tvm_ffi_gate_add_norm_modulate;
-
-/* residual, update, gate, out */
-TvmKernelsFunction __tvm_ffi_residual_gate_add;
-
-/* gate, up?, out; activation, rounding */
-TvmKernelsFunction __tvm_ffi_gated_activation;
-
-/* t, out; dim, flip_sin_to_cos, downscale_freq_shift, scale, max_period, dtype */
-TvmKernelsFunction __tvm_ffi_timestep_embedding;
-
-/* x, cos, sin, positions?, norm_weight?, out; interleaved, eps, rounding, norm_rounding */
-TvmKernelsFunction __tvm_ffi_rope;
-
 /* k_cache, v_cache, k, v, slots, k_scale?, v_scale?; layout, k_scale_value, v_scale_value */
 TvmKernelsFunction __tvm_ffi_append_kv;
-
-/* q, k, v, cos, sin, positions?, k_cache, v_cache, slots, q_norm_weight?, k_norm_weight?, k_scale?,
- * v_scale?, out; layout, k_scale_value, v_scale_value, interleaved, eps, rounding, norm_rounding */
-TvmKernelsFunction __tvm_ffi_rope_append_kv;
 
 /* q, k_cache, v_cache, page_table?, seq_lens, k_scale?, v_scale?, sinks?, seq_starts?, q_lens?,
  * draft_mask?, out, lse?, scratch; layout, k_scale_value, v_scale_value, scale, window, softcap,
  * out_dtype, out_scale, batch_invariant */
 TvmKernelsFunction __tvm_ffi_decode_attention;
 
+/* x, weight?, residual?, smooth_scale?, static_scale?, out.y, out.residual?, out.scale?,
+ * out.inv_rms?, out.unquantized?; eps, weight_offset, rounding, out_dtype, quant, group_size,
+ * static_scale_value */
+TvmKernelsFunction __tvm_ffi_fused_rms_norm;
+
+/* residual, update, gate?, scale?, shift?, weight?, bias?, out, residual_out; norm, eps,
+ * rounding */
+TvmKernelsFunction __tvm_ffi_gate_add_norm_modulate;
+
+/* gate, up?, out; activation, rounding */
+TvmKernelsFunction __tvm_ffi_gated_activation;
+
+/* x, weight?, bias?, out; eps */
+TvmKernelsFunction __tvm_ffi_layer_norm;
+
 /* o_a, lse_a, o_b, lse_b, out, lse */
 TvmKernelsFunction __tvm_ffi_merge_attention;
+
+/* x, scale?, shift?, weight?, bias?, out; norm, eps, rounding */
+TvmKernelsFunction __tvm_ffi_norm_modulate;
+
+/* residual, update, gate, out */
+TvmKernelsFunction __tvm_ffi_residual_gate_add;
+
+/* x, weight?, out; eps, weight_offset, rounding, out_dtype */
+TvmKernelsFunction __tvm_ffi_rms_norm;
+
+/* x, cos, sin, positions?, norm_weight?, out; interleaved, eps, rounding, norm_rounding */
+TvmKernelsFunction __tvm_ffi_rope;
+
+/* q, k, v, cos, sin, positions?, k_cache, v_cache, slots, q_norm_weight?, k_norm_weight?,
+ * k_scale?, v_scale?, out; layout, k_scale_value, v_scale_value, interleaved, eps, rounding,
+ * norm_rounding */
+TvmKernelsFunction __tvm_ffi_rope_append_kv;
+
+/* t, out; dim, flip_sin_to_cos, downscale_freq_shift, scale, max_period, dtype */
+TvmKernelsFunction __tvm_ffi_timestep_embedding;
+
+/* to here: the end of what `./run generate` writes. */
 
 /* batch, drafts, q_heads, kv_heads, head_size, max_length, batch_invariant -> the size of scratch
  *

@@ -77,3 +77,14 @@ def test_explain_runs_nothing(host, rng):
         assert np.isnan(host.get(out)).all()
     with pytest.raises(ValueError, match="rms_norm: eps is -1"):
         tk.explain(tk.rms_norm, x, eps=-1)
+
+
+def test_a_numpy_scalar_is_an_array_with_no_axes(get_host, rng):
+    for t in (np.float32(7.5), np.float64(7.5), np.int64(999), normal(rng, 1, "bfloat16")[0]):
+        assert_same_bits(tk.timestep_embedding(t, 8), tk.timestep_embedding(np.array(t), 8))
+    x = normal(rng, 8, "float32")
+    for host in map(get_host, ("numpy-cpu", "torch-cpu", "jax-cpu")):
+        y = tk.residual_gate_add(host.put(x), host.put(x), x[0])
+        assert_same_bits(host.get(y), x + x * x[0])
+    with pytest.raises(ValueError, match="residual_gate_add: out is read-only"):
+        tk.residual_gate_add(x[0], x[1], x[2], out=x[3])

@@ -1,7 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 from calls import Sample, every_operator
 from harness import as_tuple, assert_same_bits, fetch, normal
+from programs import python
 
 import tvm_kernels as tk
 
@@ -84,9 +87,93 @@ def test_errors_come_while_tracing(jax_host, jax):
         jax.eval_shape(lambda a: tk.rms_norm(a, out=a), x)
 
 
-def test_gradients_raise(jax_host, jax):
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        jax.grad(lambda x: tk.rms_norm(x).sum())(jax_host.put(np.ones(8, np.float32)))
+@pytest.mark.parametrize("inner", ["plain", "jit", "vmap"])
+def test_gradients_raise(jax_host, jax, inner):
+    norm = tk.rms_norm if inner == "plain" else getattr(jax, inner)(tk.rms_norm)
+    x = jax_host.put(np.full((2, 8), 3, np.float32))
+    with pytest.raises(ValueError, match=r"rms_norm: .*forward only.* cannot be differentiated"):
+        jax.grad(lambda x: norm(x).sum())(x)
+    gradient = jax.grad(lambda x: (x * norm(jax.lax.stop_gradient(x))).sum())(x)
+    assert (gradient == norm(x)).all()
+
+
+def test_symbolic_shapes_are_named(jax):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), "float32")
+    with pytest.raises(ValueError, match=r"rms_norm: x has the symbolic shape \(b, 8\)"):
+        jax.export.export(jax.jit(tk.rms_norm))(x)
+
+
+def test_a_donated_array_is_named(jax_host, jax, get_host):
+    x, weight = (jax_host.put(np.ones(8, np.float32)) + 0 for _ in range(2))
+    tk.rms_norm(x, weight)
+    jax.jit(lambda a: a + 1, donate_argnums=0)(weight)
+    for first in (x, get_host(f"torch-{jax_host.device}").put(np.ones(8, np.float32))):
+        with pytest.raises(ValueError, match="rms_norm: weight was donated or deleted"):
+            tk.rms_norm(first, weight)
+
+
+@every_operator
+def test_export(jax_host, jax, module, name):
+    module("flatbuffers")
+    sample = Sample(name)
+    arrays = sample.on(jax_host)
+
+    def function(*arrays):
+        return jax.tree.leaves(sample.function(*arrays))
+
+    with jax.default_device(jax_host.target):
+        saved = jax.export.export(jax.jit(function), platforms=[jax_host.device])(
+            *arrays
+        ).serialize()
+        results = jax.export.deserialize(saved).call(*arrays)
+    assert_same_bits(fetch(jax_host, results), fetch(jax_host, function(*arrays)))
+
+
+LOADS = """
+import sys; sys.modules["torch"] = None
+import {}, pickle
+from jax.experimental import serialize_executable
+with open(sys.argv[1], "rb") as file:
+    executable, exported, x, expected = pickle.load(file)
+x = jax.numpy.asarray(x)
+assert (serialize_executable.deserialize_and_load(*executable)(x) == expected).all()
+assert (jax.export.deserialize(exported).call(x) == expected).all()
+"""
+
+
+@pytest.mark.parametrize("imports", ["jax, tvm_kernels", "tvm_kernels, jax"])
+def test_saved_programs_run_after_the_import(jax_host, jax, module, imports, tmp_path, rng):
+    from jax.experimental import serialize_executable
+
+    module("flatbuffers")
+    x = jax_host.put(normal(rng, (2, 8), "float32"))
+    function = jax.jit(lambda a: tk.gated_activation(a, activation="gelu_tanh"))
+    executable = serialize_executable.serialize(function.lower(x).compile())
+    exported = jax.export.export(function, platforms=[jax_host.device])(x).serialize()
+    saved = (executable, exported, np.asarray(x), np.asarray(function(x)))
+    (tmp_path / "saved").write_bytes(pickle.dumps(saved))
+    python("-c", LOADS.format(imports), tmp_path / "saved", JAX_PLATFORMS=jax_host.device)
+
+
+def test_a_scan_over_layers_updates_one_pool_in_place(jax_host, jax, rng):
+    """As the manual has it: each layer adds its offset to the pages and the slots."""
+    layers, pages, page_size = 3, 2, 16
+
+    def layer(caches, inputs):
+        first_page, k = inputs
+        caches = tk.append_kv(*caches, k, -k, first_page[None] * page_size)
+        table, lengths = first_page[None, None], np.ones(1, np.int32)
+        return caches, tk.decode_attention(k, *caches, table, lengths)
+
+    shape, keys = (layers * pages, page_size, 2, 64), normal(rng, (layers, 1, 2, 64), "float32")
+    caches = tuple(jax_host.put(np.zeros(shape, "f")) + 0 for _ in range(2))
+    inputs = tuple(map(jax_host.put, (pages * np.arange(layers, dtype=np.int32), keys)))
+    step = jax.jit(lambda *a: jax.lax.scan(layer, *a), donate_argnums=0)
+    lines = step.lower(caches, inputs).compile().as_text().splitlines()
+    assert not [line for line in lines if "6,16,2,64" in line and " copy(" in line]
+    (k_cache, _), outputs = step(caches, inputs)
+    np.testing.assert_allclose(outputs, -keys, rtol=1e-6)
+    assert_same_bits(np.asarray(k_cache)[::pages, :1], keys)
 
 
 def test_tensors_beside_jax_arrays(jax_host, jax, get_host, rng):

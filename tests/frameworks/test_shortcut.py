@@ -1,6 +1,7 @@
 """The library makes a usual eager PyTorch call itself, and leaves every other to Python."""
 
 import gc
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from calls import Sample, every_operator
 from harness import as_tuple, assert_same_bits, fetch, normal, verify
 
 import tvm_kernels as tk
+from tvm_kernels import _hardware
 from tvm_kernels._operator import OPERATORS
 
 
@@ -65,19 +67,23 @@ def test_usual_calls_stay_out_of_python(torch_host, torch, name, general_calls):
 def test_a_pytorch_without_a_part(torch_host, torch, part, general_calls, monkeypatch, rng):
     from tvm_kernels._frameworks import torch_shortcut
 
-    # That library has only some of the functions.
+    # That library has none of the functions, and a text is no table.
     parts = torch_shortcut._torch_parts() | {
         part: str(Path(torch.__file__).parent / "lib/libc10.so")
     }
     monkeypatch.setattr(torch_shortcut, "_torch_parts", lambda: parts)
     verify(torch_host, tk.rms_norm, normal(rng, (3, 24), "float16"))
     assert general_calls == ["rms_norm"] * 2
+    assert _hardware.describe()["PyTorch calls"].startswith("through Python")
 
 
-def test_a_pytorch_without_a_python_name(torch_host, torch, general_calls, monkeypatch, rng):
-    monkeypatch.delattr(torch._C, "_dispatch_key_parse")
+def test_any_version_has_the_shortcut(torch_host, torch, general_calls, monkeypatch, rng):
+    """So it must use nothing of PyTorch's C++."""
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
     verify(torch_host, tk.rms_norm, normal(rng, (3, 24), "float16"))
-    assert general_calls == ["rms_norm"] * 2
+    assert general_calls == []
+    assert _hardware.describe()["PyTorch calls"].startswith("in the library")
+    assert not re.search(rb"_ZNK?(2at|3c10|5torch)|THPVariable", tk.library_path().read_bytes())
 
 
 def test_results_are_ordinary_tensors(torch, x):

@@ -1,10 +1,14 @@
 """Streams, graphs and the kinds of CUDA memory."""
 
+import gc
+import time
+
 import numpy as np
 import pytest
 from calls import Sample, every_operator
 from harness import assert_same_bits, fetch, normal
-from paged import paged
+from hosts import Foreign
+from paged import paged, with_wide_table
 
 import tvm_kernels as tk
 from tvm_kernels import _reference
@@ -168,6 +172,94 @@ def test_a_chain_of_dependent_launches_repeats(get_host, rng, pytestconfig):
         replay()
         differences += (result != expected).sum()
     assert differences == 0
+
+
+@pytest.mark.captures
+def test_a_cupy_graph_keeps_its_scratch_memory_while_it_lives(get_host, rng):
+    host = get_host("cupy-cuda")
+    cupy, pool = host.cupy, host.cupy.cuda.MemoryPool()
+    values = [normal(rng, (2, 8, 64), "float16"), *with_wide_table(paged(rng, [9000, 700]))]
+    arrays = [host.put(array) for array in values]
+    assert "merge" in tk.explain(tk.decode_attention, *arrays)
+    expected = host.get(out := tk.decode_attention(*arrays))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.using_allocator(pool.malloc), cupy.cuda.Stream(non_blocking=True):
+        tk.decode_attention(*arrays, out=out)
+        scratch_bytes = pool.total_bytes()
+        _, replay = capture(host, lambda: [tk.decode_attention(*arrays, out=out) for _ in range(3)])
+        assert pool.total_bytes() == scratch_bytes
+        other = cupy.zeros(scratch_bytes, "u1")
+        out[...] = 0
+        replay()
+        assert not other.any()
+        assert_same_bits(host.get(out), expected)
+
+        del other, replay
+        gc.collect()
+        deadline = time.monotonic() + 20  # CUDA reports a graph's end from a thread of its own.
+        while pool.used_bytes() and time.monotonic() < deadline:
+            tk.decode_attention(*arrays, out=out)
+            cupy.cuda.Device().synchronize()
+        assert pool.used_bytes() == 0
+
+
+def late(host, values):
+    """An array that holds poison until a slow kernel on its framework's stream has run."""
+    source, target = host.put(values), host.put(np.full_like(values, np.nan))
+    copy = tk.compile_kernel(SLOW_COPY, "slow_copy")
+    return copy(source, target, values.nbytes, grid=1, block=256), source
+
+
+@pytest.mark.parametrize("guest", ["torch", "cupy", "jax"])
+def test_another_frameworks_array_is_read_once_written(streaming, get_host, nvrtc, guest, rng):
+    (host, new_stream), other = streaming, get_host(f"{guest}-cuda")
+    x, weight = normal(rng, (4, 64), "float32"), normal(rng, 64, "float32")
+    expected = fetch(host, tk.rms_norm(host.put(x), host.put(weight)))
+    for _ in range(3):  # The first round's compiling would hide a race.
+        with new_stream():
+            own = host.put(x)
+            pending, _source = late(other, weight)
+            assert_same_bits(fetch(host, tk.rms_norm(own, pending)), expected)
+
+
+@pytest.mark.parametrize("guest", ["torch", "cupy"])
+def test_another_framework_reads_its_out_once_it_is_written(streaming, get_host, nvrtc, guest, rng):
+    (host, new_stream), other = streaming, get_host(f"{guest}-cuda")
+    x = normal(rng, (4, 64), "float32")
+    expected = fetch(host, tk.rms_norm(host.put(x)))
+    for _ in range(3):
+        with new_stream():
+            out = other.poisoned(x.shape, "float32")
+            pending, _source = late(host, x)
+            assert_same_bits(fetch(other, tk.rms_norm(pending, out=out)), expected)
+
+
+def test_a_producer_is_told_the_stream_of_the_call(streaming, get_host):
+    class Recording(Foreign):
+        def __dlpack__(self, **options):
+            told.append(options["stream"])
+            return super().__dlpack__(**options)
+
+    (host, new_stream), told = streaming, []
+    weight = get_host("dlpack-cuda").put(np.ones(8, "f"))
+    with new_stream():
+        tk.rms_norm(host.put(np.ones(8, "f")), Recording(weight.inner, weight.tensor))
+        if hasattr(host, "torch"):
+            assert told == [host.torch.cuda.current_stream().cuda_stream]
+        else:
+            assert told == [host.cupy.cuda.get_current_stream().ptr]
+
+
+@pytest.mark.captures
+def test_a_capture_takes_another_frameworks_array(streaming, get_host, rng):
+    (host, new_stream), x = streaming, normal(rng, (4, 64), "float32")
+    other = get_host("cupy-cuda" if hasattr(host, "torch") else "torch-cuda")
+    with new_stream():
+        arrays = host.put(x), other.put(x[0])
+        expected = fetch(host, tk.rms_norm(*arrays))
+        result, replay = capture(host, lambda: tk.rms_norm(*arrays))
+        replay()
+        assert_same_bits(fetch(host, result), expected)
 
 
 def test_cupy_results_come_from_its_pool(get_host):

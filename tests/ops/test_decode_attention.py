@@ -214,3 +214,25 @@ def test_bad_sequence(backend, fault, dtype, is_wide, rng):
         attend()
         expected.value[1] = np.nan
         expected.check(fetch(backend, out))
+
+
+@pytest.mark.parametrize("softcap", [2e-38, 1e-20, 1e30, 3e38])
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [("float32",) * 2, ("float16",) * 2, ("bfloat16", "float8_e4m3fn")]
+)
+def test_soft_caps_at_the_ends_of_float32(backend, softcap, dtype, stored, rng):
+    q, cache = normal(rng, (2, 4, 64), dtype), paged(rng, [700, 5], dtype=stored)
+    q[1, 0] = 0
+    for scale in (None, 8.0):
+        options = {"scale": scale, "softcap": softcap, "return_lse": True}
+        verify(backend, tk.decode_attention, q, *cache, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_sinks_at_the_ends_of_float32(backend, dtype, rng):
+    q, cache = normal(rng, (2, 4, 64), dtype), with_wide_table(paged(rng, [3000, 5], dtype=dtype))
+    sinks = np.array([np.inf, 3e38, -np.inf, -3e38], np.float32)
+    o, lse = verify(backend, tk.decode_attention, q, *cache, sinks=sinks, return_lse=True)
+    assert not o[:, :2].any() and (lse[:, 0] == np.finfo(np.float32).max).all()
+    others = call(backend, tk.decode_attention, q, *cache, return_lse=True)
+    assert not call(backend, tk.merge_attention, o, lse, *others)[0][:, :2].any()

@@ -110,3 +110,16 @@ def test_stepwise_has_the_bits_of_eager_pytorch(torch_host, rng):
     eager = torch_host.torch.nn.functional.layer_norm(x, [3072], eps=1e-6) * (1 + scale) + shift
     ours = tk.norm_modulate(x, scale, shift, rounding="stepwise")
     assert np.mean(torch_host.get(ours) == torch_host.get(eager)) > 0.995
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("width", [7, 100, 1025, 3000, 4096, 5120, 40000, 70001])
+def test_a_constant_row_gives_the_bias(backend, dtype, width, rng):
+    levels = np.concatenate([[777.7, -0.1 * 2**13], rng.uniform(50, 60000, 10)])
+    x = np.repeat(levels[:, None], width, axis=1).astype(np.float32).astype(dtype)
+    x[5] = normal(rng, width, dtype)  # A usual row among them.
+    weight, bias = normal(rng, (2, width), dtype)
+    y = verify(backend, tk.layer_norm, x, weight, bias, array_layout="stepped")
+    assert (np.delete(y, 5, axis=0) == bias).all()
+    y, _ = verify(backend, tk.gate_add_norm_modulate, x, x * 0, None, weight, bias)
+    assert (np.delete(y, 5, axis=0) == bias).all()

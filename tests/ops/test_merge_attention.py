@@ -46,3 +46,13 @@ def test_parts_of_a_sequence_give_the_whole(backend, rng):
     tail = call(backend, tk.decode_attention, q, *cache, lengths, seq_starts=cut, return_lse=True)
     whole = _reference.decode_attention(q, *cache, lengths, sinks=sinks, return_lse=True)
     _reference.check(call(backend, tk.merge_attention, *head, *tail), whole)
+
+
+@pytest.mark.parametrize("marks", [(np.inf, np.inf), (np.inf, -np.inf), (-np.inf, np.inf)])
+def test_an_lse_of_plus_infinity_is_empty_too(backend, marks, rng):
+    o, lse = normal(rng, (3, 64), "float16"), normal(rng, 3, "float32", 5)
+    first, second = ([np.full_like(o, np.nan), np.full_like(lse, mark)] for mark in marks)
+    assert_same_bits(verify(backend, tk.merge_attention, *first, o, lse), (o, lse))
+    assert_same_bits(verify(backend, tk.merge_attention, o, lse, *second), (o, lse))
+    nothing, least = verify(backend, tk.merge_attention, *first, *second)
+    assert not nothing.any() and (least == -np.inf).all()

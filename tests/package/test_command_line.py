@@ -1,5 +1,5 @@
-import itertools
 import json
+import re
 
 import pytest
 from programs import python, run
@@ -26,17 +26,19 @@ def test_demo(torch_host):
 def test_check_passes_on_every_back_end(torch_host):
     on_gpu = torch_host.device == "cuda"
     output = command("check", **({} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}))
-    assert output.endswith("passed\n") and "cpu baseline: 165 of 165" in output
-    assert ("cuda:0: 165 of 165" in output) == on_gpu
+    counts = dict(re.findall(r"^(.*): (\d+) of \2 calls right$", output, re.MULTILINE))
+    assert output.endswith("passed\n") and int(counts["cpu baseline"]) > 10 * len(OPERATORS)
+    assert ("cuda:0" in counts) == on_gpu and len({*counts.values()}) == 1
 
 
 def test_a_wrong_result_fails_the_check(monkeypatch, capsys):
-    every, right = _selftest.samples, OPERATORS["rms_norm"].function
+    right = OPERATORS["rms_norm"].function
 
     def with_a_wrong_eps(*arguments):
         right(*[100.0 if isinstance(value, float) and value else value for value in arguments])
 
-    monkeypatch.setattr(_selftest, "samples", lambda *size: itertools.islice(every(*size), 2))
+    two = {name: _selftest.SAMPLES[name] for name in ("rms_norm", "add_rms_norm")}
+    monkeypatch.setattr(_selftest, "SAMPLES", two)
     monkeypatch.setattr(OPERATORS["rms_norm"], "function", with_a_wrong_eps)
     assert _selftest.check(gpu_count=0) == 1
     output = capsys.readouterr().out

@@ -296,3 +296,38 @@ def test_a_dtype_that_dlpack_lacks():
         tk.rms_norm(np.zeros(8, "M8[s]"))
     with pytest.raises(TypeError, match=r"x has dtype .f4, expected this machine's byte order"):
         tk.rms_norm(np.zeros(8, np.dtype("f").newbyteorder()))
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        *("numpy-cpu", "torch-cpu", "dlpack-cpu"),
+        *(pytest.param(name, marks=pytest.mark.gpu) for name in ("torch-cuda", "cupy-cuda")),
+    ],
+)
+def test_a_call_past_a_limit_is_refused_before_its_result_is_allocated(get_host, framework):
+    """No allocator could give these results."""
+    host = get_host(framework)
+
+    def repeated(*shape, dtype="float16"):
+        buffer = host.upload(np.zeros(64, np.uint8))
+        return host.view(buffer, np.dtype(dtype), shape, 0, [0] * (len(shape) - 1) + [1])
+
+    cache, lengths = repeated(1, 16, 1, 8), repeated(1, dtype="int32")
+    with pytest.raises(ValueError, match=r"rope: x has shape .*, expected H \* D at most"):
+        tk.rope(repeated(2**46, 8), repeated(4), repeated(4))
+    with pytest.raises(ValueError, match=r"q has shape .*, expected at most 4194304 sequences"):
+        tk.decode_attention(repeated(2**46, 1, 8), cache, cache, None, lengths)
+    with pytest.raises(ValueError, match=r"timestep_embedding: out has shape .* 2\^56 bytes"):
+        tk.timestep_embedding(repeated(4), 2**54)
+    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \[4\]"):
+        tk.rms_norm(repeated(2**46, 8), repeated(4))
+
+
+def test_block_scales_and_packed_values_are_known_by_name(get_host):
+    torch = get_host("torch-cpu").torch
+    for name in ("float8_e8m0fnu", "float4_e2m1fn_x2"):
+        with pytest.raises(TypeError, match=f"rms_norm: x has dtype {name}, expected float16"):
+            tk.rms_norm(torch.zeros(8, dtype=torch.uint8).view(getattr(torch, name)))
+    with pytest.raises(TypeError, match="rms_norm: x has dtype float8_e8m0fnu, expected float16"):
+        tk.rms_norm(normal(np.random.default_rng(0), 8, "float8_e8m0fnu", mean=9))

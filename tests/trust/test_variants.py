@@ -81,13 +81,11 @@ def test_rope_across_heads(reach, dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
-def test_timestep_kernels(reach, get_host, dtype, rng):
+def test_timestep_kernels(reach, dtype, rng):
     t = rng.uniform(0, 255, 5000).astype(dtype)
     assert reach(tk.timestep_embedding, t, 512) == ["embedding<4>"]
     assert reach(tk.timestep_embedding, t[:2], 510) == ["embedding<1>"]
-    is_early = "dependent launch" in explain(get_host("torch-cuda"), tk.timestep_embedding, t, 8)
-    small = f"early<{8 * t.itemsize} bits>" if is_early else "embedding<1>"
-    assert reach(tk.timestep_embedding, t[:2], 512) == [small]
+    assert reach(tk.timestep_embedding, t[:2], 512) == ["embedding<1>"]
 
 
 @pytest.mark.parametrize("stored", ["float16", "bfloat16", "float8_e4m3fn", "int8"])

@@ -3,10 +3,11 @@
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
-from tqdm import tqdm
 
 import tvm_kernels as tk
 
@@ -14,6 +15,16 @@ from .._hardware import cpu_name, versions
 from . import report
 from .case import OURS
 from .measure import all_cases, fill_compiler_caches, measure_case
+
+Item = TypeVar("Item")
+
+
+def _with_progress(items: Iterable[Item], title: str) -> Iterable[Item]:
+    try:
+        from tqdm import tqdm
+    except ImportError:
+        return items
+    return tqdm(items, desc=title, leave=False, disable=None)
 
 
 def _setup(device: str) -> dict[str, str]:
@@ -34,12 +45,10 @@ def main(device: str, filters: list[str], peers: str, json: Path | None, plot: P
         )
     tk.set_num_threads(torch.get_num_threads())
 
-    with tqdm(desc="peers compile", leave=False, disable=None) as bar:
-        for _, bar.total in fill_compiler_caches(cases, peers):
-            bar.update()
+    for _ in _with_progress(fill_compiler_caches(cases, peers), "peers compile"):
+        pass
     setup, results = _setup(device), []
-    for case in (bar := tqdm(cases, leave=False, disable=None)):
-        bar.set_description(case.title)
+    for case in _with_progress(cases, "cases"):
         results.append(measure_case(case, peers))
         if json:
             report.write_json(results, setup, json)

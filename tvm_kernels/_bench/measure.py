@@ -124,8 +124,8 @@ def _call_once(job: tuple[int, str]) -> None:
         torch.cuda.empty_cache()
 
 
-def fill_compiler_caches(cases: Sequence[Case], peers: str) -> Iterator[tuple[int, int]]:
-    """Lets the peers compile side by side, which they would do in turn. Yields (done, total)."""
+def fill_compiler_caches(cases: Sequence[Case], peers: str) -> Iterator[None]:
+    """Lets the peers compile side by side, which they would do in turn. Yields after each."""
     jobs = [
         (all_cases().index(case), name)
         for case in cases
@@ -141,5 +141,4 @@ def fill_compiler_caches(cases: Sequence[Case], peers: str) -> Iterator[tuple[in
     firsts = {(all_cases()[i].group, name): (i, name) for i, name in jobs if "flashinfer" in name}
     jobs = [*firsts.values(), *(job for job in jobs if job not in firsts.values())]
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        for done, _ in enumerate(pool.map(_call_once, jobs), 1):
-            yield done, len(jobs)
+        yield from pool.map(_call_once, jobs)

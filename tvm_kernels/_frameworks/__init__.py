@@ -1,7 +1,8 @@
 """One adapter per framework, imported when its first array arrives.
 
 An adapter has `run(op, inputs, outs, attributes)`, which returns one entry per output and then the
-updated inputs, and `export(array, written)`, which gives an array to tvm-ffi. It may have
+updated inputs, and `export(array, written, stream)`, which gives an array to tvm-ffi for a call on
+that stream. It may have `current_stream(array)`, which is None off the GPU, and
 `shortcut(op, first)`, a faster `run` for one operator outside a compiler.
 """
 
@@ -10,7 +11,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from .._operator import Array, Operator, Runner
+from .._arguments import Array
+from .._operator import Operator, Runner
 
 FRAMEWORKS: dict[type, Any] = {}
 
@@ -35,7 +37,7 @@ def _find_adapter(op: Operator, name: str, array: object) -> Any:
     if _is_array_of("torch", "Tensor", array):
         _ask_torch_about_tracing()
         from . import torch_ as adapter
-    elif _is_array_of("numpy", "ndarray", array):
+    elif _is_array_of("numpy", "ndarray", array) or _is_array_of("numpy", "generic", array):
         from .numpy_ import ADAPTER as adapter
     elif _is_array_of("jax", "Array", array):
         from . import jax_ as adapter
@@ -104,11 +106,11 @@ def _add_runner(op: Operator, first: Array) -> Runner:
     return op.runners.setdefault(type(first), runner)
 
 
-def export(op: Operator, name: str, array: Array, written: bool) -> Any:
+def export(op: Operator, name: str, array: Array, written: bool, stream: int | None = None) -> Any:
     """An array of any framework as a tvm-ffi tensor over the same memory."""
     adapter = FRAMEWORKS.get(type(array)) or framework_of(op, name, array)
     try:
-        return adapter.export(array, written)
+        return adapter.export(array, written, stream)
     except Refused as refusal:
         kind, text = refusal.args
         raise kind(f"{op.name}: {name} {text}") from refusal.__cause__

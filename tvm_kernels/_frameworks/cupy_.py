@@ -15,9 +15,16 @@ from .dlpack import DLPackAdapter
 _NO_SYNCHRONISATION = -1
 _call_on_stream = exported("_stream_caller")()
 
+#: The scratch memory that graphs write to, by capture and stream. CuPy's pool knows no graphs, and
+#: would hand it out again.
+_held_for_graphs: dict[int, dict[int, list[Any]]] = {}
+
 
 class CuPyAdapter(DLPackAdapter):
-    def export(self, array: Any, written: bool) -> Any:
+    def current_stream(self, array: Any) -> int:
+        return int(cupy.cuda.get_current_stream(array.data.device_id).ptr)
+
+    def export(self, array: Any, written: bool, stream: int | None = None) -> Any:
         try:
             tensor = tvm_ffi.from_dlpack(array.__dlpack__(stream=_NO_SYNCHRONISATION))
         except BufferError as error:
@@ -39,10 +46,21 @@ class CuPyAdapter(DLPackAdapter):
         with like.device:
             return cupy.ndarray(shape, stored)
 
-    def launch(self, op: Operator, first: Any, arguments: tuple) -> None:
-        device_id = first.data.device_id
-        stream = cupy.cuda.get_current_stream(device_id).ptr
-        _call_on_stream(op.function, device_id, stream, *arguments)
+    def scratch(self, like: Any, view: Any, stream: Any, size: int) -> Any:
+        if _held_for_graphs:
+            for capture in exported("_take_dead_captures")():
+                _held_for_graphs.pop(capture, None)
+        capture = stream and exported("_watch_capture")(like.data.device_id, stream)
+        if not capture:
+            return super().scratch(like, view, stream, size)
+        # The calls on one stream run in turn, so they can share it.
+        held = _held_for_graphs.setdefault(capture, {}).setdefault(stream, [])
+        if not held or held[-1].shape[0] < size:
+            held.append(super().scratch(like, view, stream, size))
+        return held[-1]
+
+    def launch(self, op: Operator, first: Any, stream: int | None, arguments: tuple) -> None:
+        _call_on_stream(op.function, first.data.device_id, stream, *arguments)
 
 
 ADAPTER = CuPyAdapter()

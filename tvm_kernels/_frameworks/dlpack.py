@@ -1,15 +1,19 @@
 """Any producer of DLPack, and the base of the adapters that differ from it in small ways."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
 
+from .._arguments import Array, Layout, Unwanted
+from .._dry_run import LARGE_RESULT, dry_run
 from .._dtypes import RESULT_DTYPES
 from .._library import exported
-from .._operator import Array, Layout, Operator, Unwanted
+from .._operator import Operator
 from . import Refused, export
+from .guests import joined_streams
 
 _ON_GPU = (2, 13)  # kDLCUDA and kDLCUDAManaged.
 _LEGACY_DEFAULT_STREAM = 1  # What the protocol calls stream 0.
@@ -40,19 +44,23 @@ def _flags(capsule: object) -> int:
 
 
 class DLPackAdapter:
-    def export(self, array: Array, written: bool) -> Any:
+    def current_stream(self, array: Array) -> int | None:
+        device_type, device_id = array.__dlpack_device__()
+        if device_type not in _ON_GPU:
+            return None
+        return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device_id)))
+
+    def export(self, array: Array, written: bool, stream: int | None = None) -> Any:
         if isinstance(array, tvm_ffi.Tensor):
             return array
         try:
-            device_type, device_id = array.__dlpack_device__()
-            stream = {}
-            if device_type in _ON_GPU:
-                current = tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device_id))
-                stream["stream"] = current or _LEGACY_DEFAULT_STREAM
+            own, options = self.current_stream(array), {}
+            if own is not None:
+                options["stream"] = (own if stream is None else stream) or _LEGACY_DEFAULT_STREAM
             try:
-                capsule = array.__dlpack__(max_version=(1, 0), **stream)
+                capsule = array.__dlpack__(max_version=(1, 0), **options)
             except TypeError:  # A producer from before DLPack 1.0.
-                capsule = array.__dlpack__(**stream)
+                capsule = array.__dlpack__(**options)
         except BufferError as error:
             raise Refused(TypeError, f"cannot be passed through DLPack: {error}") from error
         if written and _flags(capsule) & (_READ_ONLY | _COPIED):
@@ -63,36 +71,53 @@ class DLPackAdapter:
         """A result on the device of `like`, whose export is `view`. No dtype means its own."""
         return exported("_empty")(shape, tvm_ffi.dtype(dtype or view.dtype), view.device)
 
-    def launch(self, op: Operator, first: Array, arguments: tuple) -> None:
+    def scratch(self, like: Array, view: Any, stream: int | None, size: int) -> Any:
+        """As `empty`, but exported."""
+        return self.export(self.empty(like, view, (size,), "uint8"), False)
+
+    def launch(self, op: Operator, first: Array, stream: int | None, arguments: tuple) -> None:
         op.function(*arguments)
 
     def run(self, op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
         first = inputs[0]
-        views: list[Any] = [
-            None if array is None else export(op, op.inputs[i], array, i in op.updated)
-            for i, array in enumerate(inputs)
+        stream = self.current_stream(first)
+        views: tuple = tuple(
+            [
+                None if array is None else export(op, op.inputs[i], array, i in op.updated, stream)
+                for i, array in enumerate(inputs)
+            ]
+        )
+        buffers = [
+            out if out is None or out is Unwanted else export(op, op.outputs[i], out, True, stream)
+            for i, out in enumerate(outs)
         ]
-        arguments, results = (*views, *attributes), []
+
+        def planned(layout: Layout) -> tuple[Sequence[int], str | None]:
+            shape = views[0].shape if layout[0] is None else layout[0]
+            if math.prod(shape) >= LARGE_RESULT:
+                dry_run(op, views, tuple(buffers), attributes)
+            return shape, layout[1] if layout[1] in RESULT_DTYPES else None
+
+        arguments, results = views + attributes, list(outs)
         for i, out in enumerate(outs):
             if out is None:
-                out = self._allocate(first, views[0], op.rules[i](arguments))
-                views.append(self.export(out, False))
-            elif out is Unwanted:
-                views.append(out := None)
-            else:
-                views.append(export(op, op.outputs[i], out, True))
-            results.append(out)
+                results[i] = self.empty(first, views[0], *planned(op.rules[i](arguments)))
+                buffers[i] = self.export(results[i], False)
         if op.scratch:
-            views.append(self.export(self._allocate(first, views[0], op.scratch(arguments)), False))
-        self.launch(op, first, (*views, *attributes))
+            shape, _ = planned(op.scratch(arguments))
+            buffers.append(self.scratch(first, views[0], stream, shape[0]))
+        for i, out in enumerate(outs):
+            if out is Unwanted:
+                results[i] = buffers[i] = None
+
+        if stream is None or {*map(type, inputs + outs)} <= {type(first), type(None), type}:
+            self.launch(op, first, stream, (*views, *buffers, *attributes))
+        else:
+            with joined_streams(inputs + outs, views[0].device.index, stream):
+                self.launch(op, first, stream, (*views, *buffers, *attributes))
         for i in op.updated:
             results.append(inputs[i])
         return results
-
-    def _allocate(self, like: Array, view: Any, layout: Layout) -> Array:
-        shape, dtype = layout
-        shape = view.shape if shape is None else shape
-        return self.empty(like, view, shape, dtype if dtype in RESULT_DTYPES else None)
 
 
 ADAPTER = DLPackAdapter()

@@ -7,20 +7,26 @@ from typing import Any
 import jax
 import numpy
 
-from .._operator import Array, Operator, Unwanted, placeholder
+from .._arguments import Array, Unwanted
+from .._dry_run import dry_run, placeholder
+from .._operator import Operator
 from . import Refused
 from . import export as export_any
 from .dlpack import ADAPTER as _ANY_PRODUCER
 from .jax_call import Call
-from .jax_transforms import batchable
+from .jax_transforms import batchable, forward_only
+
+_DELETED = "was donated or deleted, expected an array with data. Use the result that replaced it"
 
 
-def export(array: Any, written: bool) -> Any:
+def export(array: Any, written: bool, stream: int | None = None) -> Any:
     if written:
         raise Refused(ValueError, "is a JAX array, which is immutable")
     if isinstance(array, jax.core.Tracer):
         raise Refused(TypeError, "is traced by JAX, expected an array with data")
-    return _ANY_PRODUCER.export(array, written)
+    if array.is_deleted():
+        raise Refused(ValueError, _DELETED)
+    return _ANY_PRODUCER.export(array, written, stream)
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
@@ -32,17 +38,24 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Arr
                 "Use the result, and donate inputs to reuse their memory"
             )
         wanted.append(out is None)
-    arrays = [
+    arrays: list[Any] = [
         array if array is None or isinstance(array, jax.Array) else _adopt(op, i, inputs)
         for i, array in enumerate(inputs)
     ]
-    return _jitted(op, tuple(wanted), op.plain_attributes(attributes))(*arrays)
+    try:
+        return _jitted(op, tuple(wanted), op.plain_attributes(attributes))(*arrays)
+    except (RuntimeError, ValueError):
+        for name, array in zip(op.inputs, arrays, strict=True):
+            has_data = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+            if has_data and array.is_deleted():
+                raise ValueError(f"{op.name}: {name} {_DELETED}") from None
+        raise
 
 
 def _adopt(op: Operator, position: int, inputs: tuple) -> Any:
     """Another framework's array. Under a trace, a NumPy array is a constant as usual."""
     name, array, first = op.inputs[position], inputs[position], inputs[0]
-    if not isinstance(array, numpy.ndarray):
+    if not isinstance(array, (numpy.ndarray, numpy.generic)):
         return _import(op, name, array)
     if not isinstance(first, jax.core.Tracer) and next(iter(first.devices())).platform != "cpu":
         raise ValueError(f"{op.name}: {name} is on cpu, expected the device of {op.inputs[0]}")
@@ -82,11 +95,19 @@ def _jitted(op: Operator, wanted: tuple[bool, ...], attributes: tuple) -> Callab
     outs = tuple(None if is_wanted else Unwanted for is_wanted in wanted)
 
     def traced(*inputs: Any) -> list[Array]:
+        for name, x in zip(op.inputs, inputs, strict=True):
+            if x is not None and any(map(jax.export.is_symbolic_dim, x.shape)):
+                raise ValueError(
+                    f"{op.name}: {name} has the symbolic shape {x.shape}, expected concrete sizes. "
+                    "Export a program for each shape"
+                )
         # Raised from inside the custom call, an error would come late and as JAX's own.
         views = [None if x is None else placeholder(x.shape, x.dtype.name) for x in inputs]
-        op.explain(tuple(views), outs, attributes)
+        dry_run(op, tuple(views), outs, attributes)
         call = Call(op, tuple(x is not None for x in inputs), wanted, attributes)
-        results = iter(batchable(call)(*(x for x in inputs if x is not None)))
+        results = iter(
+            forward_only(op.name, batchable(call))(*(x for x in inputs if x is not None))
+        )
         return [next(results) if is_wanted else None for is_wanted in wanted] + list(results)
 
     traced.__name__ = op.name

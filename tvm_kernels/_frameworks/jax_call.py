@@ -1,21 +1,15 @@
-"""One operator call as an XLA custom call, through jax-tvm-ffi."""
+"""One operator call as an XLA custom call."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy
 
+from .._arguments import Layout
 from .._dtypes import numpy_dtype
-from .._library import exported
-from .._operator import Layout, Operator
-
-try:
-    import jax_tvm_ffi
-except ImportError as error:
-    raise ImportError("JAX arrays need jax-tvm-ffi: install tvm_kernels' extra `jax`") from error
+from .._operator import Operator
+from .jax_targets import encoded, target
 
 
 @dataclass(frozen=True)
@@ -59,17 +53,12 @@ class Call:
         aliases = {sum(self.present[:i]): len(structs) + n for n, i in enumerate(op.updated)}
         structs += [jax.ShapeDtypeStruct(inputs[i].shape, inputs[i].dtype) for i in op.updated]
 
-        texts = tuple(value if isinstance(value, str) else None for value in self.attributes)
-        flags = [*self.present, *self.wanted, *[True] * len(scratch)]
-        flags += [value is not None and not isinstance(value, str) for value in self.attributes]
-        numbers = {
-            f"a{i}": numpy.float64(value) if isinstance(value, float) else numpy.int64(value or 0)
-            for i, value in enumerate(self.attributes)
-            if not isinstance(value, str)
-        }
-        mask = numpy.int64(sum(flag << i for i, flag in enumerate(flags)))
-        custom_call = jax.ffi.ffi_call(_target(op, texts), structs, input_output_aliases=aliases)
-        results = list(custom_call(*operands, present=mask, **numbers))
+        numbers = encoded(
+            op, [*self.present, *self.wanted, *[True] * len(scratch)], self.attributes
+        )
+        name = target(op, op.versions[-1])
+        custom_call = jax.ffi.ffi_call(name, structs, input_output_aliases=aliases)
+        results = list(custom_call(*operands, **numbers))
         del results[len(rules) : len(rules) + len(scratch)]
         # Under shard_map, a custom call's results would count as alike on all devices.
         varying = tuple({a for x in operands for a in jax.typeof(x).manual_axis_type.varying})
@@ -79,21 +68,3 @@ class Call:
 def _varying_over(axes: tuple, array: Any) -> Any:
     missing = tuple(a for a in axes if a not in jax.typeof(array).manual_axis_type.varying)
     return jax.lax.pcast(array, missing, to="varying") if missing else array
-
-
-@functools.cache
-def _target(op: Operator, texts: tuple[str | None, ...]) -> str:
-    """Registers `op` with its string attributes bound. `for_xla` in support.cc has the reason."""
-    name = ".".join(["tvm_kernels", op.name, *(text or "" for text in texts)]).rstrip(".")
-    array_count = len(op.inputs) + len(op.outputs) + (op.scratch is not None)
-    function = exported("_for_xla")(op.function, array_count, texts, op.updated)
-    numbers = [f"attrs.a{i}" for i, text in enumerate(texts) if text is None]
-    for platform in ("cpu", "gpu"):
-        jax_tvm_ffi.register_ffi_target(
-            name,
-            function,
-            ["attrs.present", *numbers, "args", "rets"],
-            platform=platform,
-            allow_cuda_graph=platform == "gpu",
-        )
-    return name

@@ -1,7 +1,7 @@
-"""How calls behave under `jax.vmap` and on sharded arrays, from the operator's row axes."""
+"""How calls behave under differentiation and `jax.vmap`, and on sharded arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,18 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .jax_call import Call
+
+
+def forward_only(name: str, function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    def refuse(*_: Any) -> NoReturn:
+        raise ValueError(
+            f"{name}: tvm_kernels is forward only, so this call cannot be differentiated. If no "
+            "gradient should flow through it, pass its inputs through jax.lax.stop_gradient"
+        )
+
+    guarded = jax.custom_jvp(lambda *operands: function(*operands))
+    guarded.defjvp(refuse)
+    return guarded
 
 
 def batchable(call: Call) -> Callable[..., list[Any]]:
@@ -94,6 +106,9 @@ def _sharded(call: Call, row_axes: Mapping[str, int], operands: Sequence[Any]) -
             jax.reshard(x, NamedSharding(sharding.mesh, spec))
             for x, spec in zip(operands, split[:count], strict=True)
         ]
+        # Under a `vmap` over a split axis, the mesh may have no axis left to map over.
+        if not any(axis for spec in split for axis in spec):
+            return call(*placed)
         return jax.shard_map(
             call,
             mesh=sharding.mesh,

@@ -14,14 +14,19 @@ from .dlpack import DLPackAdapter
 # NumPy cannot export these, so they go as integers of their size.
 _DISGUISED = {
     numpy_dtype(name).type: (numpy.dtype(f"u{numpy_dtype(name).itemsize}"), tvm_ffi.dtype(name))
-    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 }
 
 
 class NumPyAdapter(DLPackAdapter):
-    def export(self, array: numpy.ndarray, written: bool) -> Any:
+    def current_stream(self, array: Any) -> None:
+        return None
+
+    def export(self, array: Any, written: bool, stream: int | None = None) -> Any:
         if written and not array.flags.writeable:
             raise Refused.read_only()
+        if isinstance(array, numpy.generic):
+            array = numpy.asarray(array)
         disguise = _DISGUISED.get(array.dtype.type)
         try:
             if disguise is None or not array.dtype.isnative:

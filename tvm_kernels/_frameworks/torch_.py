@@ -6,37 +6,37 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _dispatch_tls_is_dispatch_key_included,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
-from .._operator import Array, Operator, Runner, Unwanted
-from . import torch_ops
-from .torch_launch import NEGATED, export, launch
+from .._arguments import Array, Unwanted
+from .._operator import OPERATORS, Operator, Runner
+from . import torch_ops, torch_private
+from .torch_launch import NEGATED, current_stream, export, launch
 from .torch_shortcut import PLAIN, bind_shortcut
 
-__all__ = ["export", "run", "shortcut"]
+__all__ = ["current_stream", "export", "run", "shortcut"]
 
 
 def shortcut(op: Operator, first: Any) -> Runner:
-    return bind_shortcut(op, first, partial(run, op))
+    general = partial(run, op)
+    return bind_shortcut(op, general) if type(first) in PLAIN else general
+
+
+def describe_eager_path() -> str:
+    if torch_private.WATCHERS is None:
+        return "through the dispatcher (slowest: this PyTorch lacks a name that the others need)"
+    if isinstance(shortcut(OPERATORS["rms_norm"], torch.empty(0)), partial):
+        return (
+            "through Python (slower: this PyTorch lacks DLPack's exchange table or a stable call)"
+        )
+    return "in the library, through DLPack's exchange table (fastest)"
 
 
 def _is_watched() -> bool:
-    """Whether a mode, a transform or a tracer has to see every operator."""
-    return bool(
-        _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _is_tracing()
-        or _dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
-    )
+    """Whether a mode, a transform or a tracer is known to have to see every operator."""
+    watchers = torch_private.WATCHERS or ()
+    return torch_private.may_have_tangents() or any([watcher() for watcher in watchers])
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:
@@ -56,7 +56,7 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence
             needs_dispatch = True
         else:
             has_foreign = True
-    if needs_dispatch:
+    if needs_dispatch or (torch_private.WATCHERS is None and not has_foreign):
         return _run_registered(op, inputs, outs, attributes)
     return launch(op, inputs, outs, attributes, has_foreign)
 
@@ -74,6 +74,8 @@ def _run_registered(op: Operator, inputs: tuple, outs: tuple, attributes: tuple)
     for name, array in zip(op.inputs + op.outputs, inputs + outs, strict=True):
         if isinstance(array, torch.Tensor):
             has_shards = has_shards or _is_sharded(array)
+            if not torch_private.HAS_TANGENT_LEVEL and unpack_dual(array).tangent is not None:
+                raise torch_ops.no_tangent(op.name)
         elif array is None:
             if name in op.inputs and name not in op.optional:
                 raise op.not_an_array(name, None)

@@ -1,23 +1,31 @@
 """Runs the library on real PyTorch tensors, which bring their current stream with them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import _increment_version
 from torch.autograd.forward_ad import unpack_dual
 
+from .._arguments import Array, Layout, Unwanted
+from .._dry_run import LARGE_RESULT, dry_run
 from .._dtypes import RESULT_DTYPES
-from .._operator import Array, Layout, Operator, Unwanted
+from .._operator import Operator
 from . import Refused
 from . import export as export_any
+from .guests import joined_streams
+from .torch_private import increment_version
 
 DTYPES = {name: getattr(torch, name) for name in RESULT_DTYPES}
 
 NEGATED = "is a lazily negated view; call resolve_neg() on it"
 
 
-def export(tensor: Any, written: bool) -> Any:
+def current_stream(tensor: Any) -> int | None:
+    return torch.cuda.current_stream(tensor.device).cuda_stream if tensor.is_cuda else None
+
+
+def export(tensor: Any, written: bool, stream: int | None = None) -> Any:
     """For a tensor beside another framework's arrays, where autograd cannot follow."""
     import tvm_ffi
 
@@ -29,7 +37,7 @@ def export(tensor: Any, written: bool) -> Any:
     if tensor.is_neg():
         raise Refused(ValueError, NEGATED)
     if written:
-        _increment_version((tensor,))
+        increment_version((tensor,))
     return tvm_ffi.from_dlpack(tensor.detach())
 
 
@@ -63,45 +71,61 @@ def allocate(rule: Callable[[tuple], Layout], arguments: tuple) -> Any:
 def launch(
     op: Operator, inputs: tuple, outs: tuple, attributes: tuple, has_foreign: bool = False
 ) -> list[Array]:
-    views = _export_foreign(op, op.inputs, inputs, op.updated) if has_foreign else inputs
+    stream = current_stream(inputs[0]) if has_foreign else None
+    views = _export_foreign(op, op.inputs, inputs, op.updated, stream) if has_foreign else inputs
+    buffers = _export_foreign(op, op.outputs, outs, None, stream) if has_foreign else outs
     arguments = views + attributes
-    results, written = [], []
     try:
         for array in inputs + outs:
             if isinstance(array, torch.Tensor) and _views_nothing(array):
                 _explain_storage(op, inputs + outs)
-        for i, out in enumerate(outs):
-            if out is None:
-                out = allocate(op.rules[i], arguments)
-            elif out is Unwanted:
-                out = None
-            else:
-                written.append(out)
-            results.append(out)
-        outputs = _export_foreign(op, op.outputs, results, None) if has_foreign else results
-        if op.scratch:
-            op.function(*views, *outputs, allocate(op.scratch, arguments), *attributes)
+        _check_if_large(op, views, buffers, attributes)
+        outputs = with_allocated(op, views, buffers, attributes)
+        scratch = [allocate(op.scratch, arguments)] if op.scratch else []
+        if stream is None:
+            op.function(*views, *outputs, *scratch, *attributes)
         else:
-            op.function(*views, *outputs, *attributes)
+            with joined_streams(inputs + outs, inputs[0].device.index, stream):
+                op.function(*views, *outputs, *scratch, *attributes)
     except (BufferError, RuntimeError):
         _explain_storage(op, inputs + outs)
         raise
-    for i in op.updated:
-        results.append(inputs[i])
-        written.append(inputs[i])
-    if has_foreign:
-        written = [array for array in written if isinstance(array, torch.Tensor)]
-    if written:
-        _increment_version(written)
-    return results
+    updated = [inputs[i] for i in op.updated]
+    if written := [array for array in (*outs, *updated) if isinstance(array, torch.Tensor)]:
+        increment_version(written)
+    given = zip(outs, outputs, strict=True)
+    return [own if out is None or out is Unwanted else out for out, own in given] + updated
 
 
-def _export_foreign(op: Operator, names: tuple, arrays: Any, written: tuple | None) -> tuple:
+def with_allocated(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
+    return [
+        None if out is Unwanted else allocate(rule, inputs + attributes) if out is None else out
+        for out, rule in zip(outs, op.rules, strict=True)
+    ]
+
+
+def _check_if_large(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> None:
+    import tvm_ffi
+
+    def view(array: Any) -> Any:
+        return tvm_ffi.from_dlpack(array.detach()) if isinstance(array, torch.Tensor) else array
+
+    rules = [rule for rule, out in zip(op.rules, outs, strict=True) if out is None]
+    for rule in [*rules, op.scratch] if op.scratch else rules:
+        shape = rule(inputs + attributes)[0]
+        if (inputs[0].numel() if shape is None else math.prod(shape)) >= LARGE_RESULT:
+            dry_run(op, tuple(map(view, inputs)), tuple(map(view, outs)), attributes)
+            return
+
+
+def _export_foreign(
+    op: Operator, names: tuple, arrays: tuple, written: tuple | None, stream: int | None
+) -> tuple:
     """`written` holds positions, and None means all."""
     return tuple(
         array
-        if array is None or isinstance(array, torch.Tensor)
-        else export_any(op, name, array, written is None or i in written)
+        if array is None or array is Unwanted or isinstance(array, torch.Tensor)
+        else export_any(op, name, array, written is None or i in written, stream)
         for i, (name, array) in enumerate(zip(names, arrays, strict=True))
     )
 

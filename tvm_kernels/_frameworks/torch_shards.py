@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from .._operator import Array, Operator, Unwanted
+from .._arguments import Array, Unwanted
+from .._operator import Operator
 
 
 def run(

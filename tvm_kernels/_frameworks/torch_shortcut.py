@@ -1,7 +1,7 @@
 """The usual eager call, made by the library: in Python, its steps cost more than the launch.
 
-csrc/ffi/torch_shortcut.cc says what it does with these parts. If PyTorch lacks one of the C++
-functions that it needs, every call takes the general path, which gives the same results.
+csrc/ffi/torch_shortcut.cc says what it does with these parts. If PyTorch lacks one, every call
+takes the general path, which gives the same results.
 """
 
 from types import SimpleNamespace
@@ -10,27 +10,33 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from .._arguments import Unwanted
+from .._dry_run import LARGE_RESULT
 from .._library import exported
-from .._operator import Operator, Runner, Unwanted
+from .._operator import Operator, Runner
+from . import torch_private
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-_WATCHING_KEYS = (
-    "Tracer",
-    "PreDispatch",
-    "FuncTorchDynamicLayerFrontMode",
-    "FuncTorchDynamicLayerBackMode",
-)
+
+def _empty_beside(first: Any, shape: tuple, strides: tuple, dtype: Any) -> Any:
+    return first.new_empty_strided(shape, strides, dtype=dtype)
 
 
 def _torch_parts() -> dict[str, Any]:
     return {
         "library": torch._C.__file__,
-        "exchange": torch.Tensor.__dlpack_c_exchange_api__,
+        "exchange": getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
         "plain": PLAIN,
-        "watching_keys": tuple(int(torch._C._dispatch_key_parse(key)) for key in _WATCHING_KEYS),
-        "forward_ad": vars(forward_ad),
-        "increment_version": torch._C._increment_version,
+        "find_dtype": vars(torch).get,
+        "watchers": torch_private.WATCHERS,
+        "forward_ad": forward_ad,
+        "is_neg": torch.Tensor.is_neg,
+        "storage_offset": torch.Tensor.storage_offset,
+        "empty_beside": _empty_beside,
+        "empty_on_cpu": torch_private.direct_allocator("cpu"),
+        "empty_on_current_gpu": torch_private.direct_allocator("cuda"),
+        "increment_version": torch_private.increment_version,
     }
 
 
@@ -42,17 +48,14 @@ def _rules(op: Operator) -> tuple:
     )
 
 
-def bind_shortcut(op: Operator, example: Any, general: Runner) -> Runner:
-    """For calls whose first array has the type of `example`."""
-    if type(example) not in PLAIN:
+def bind_shortcut(op: Operator, general: Runner) -> Runner:
+    """For calls whose first array is a plain tensor. It is `general` if there is no shortcut."""
+    if torch_private.WATCHERS is None:
         return general
-    try:
-        parts = SimpleNamespace(**_torch_parts(), example=example, general=general)
-    except (AttributeError, RuntimeError):
-        return general
+    parts = SimpleNamespace(**_torch_parts(), general=general, shortcut=general)
     parts.rules, parts.updated, parts.has_scratch = _rules(op), op.updated, op.scratch is not None
-    parts.unwanted, parts.shortcut = Unwanted, general
+    parts.unwanted, parts.large_result = Unwanted, LARGE_RESULT
     bind = exported("_bind_torch_shortcut")
     bind.release_gil = False
-    bind(op.function, parts)
+    bind(op.function, op.checker, parts)
     return parts.shortcut

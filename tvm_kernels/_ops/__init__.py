@@ -1,1 +1,1 @@
-"""One file per family of operators: the declaration, and the function that users call."""
+"""One file per family of operators, with their declarations."""

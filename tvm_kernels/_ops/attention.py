@@ -1,12 +1,14 @@
 """Decode attention over a paged KV cache, and the merge of partial results."""
 
 import functools
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-from .._dtypes import dtype_name
-from .._frameworks import run
+from .._arguments import Array, DTypes, Layout
+from .._declare import operator
+from .._declare.annotations import FLOATS, CacheLayout, Elements, In, Request, Result, Rows, Scale
 from .._library import exported
-from .._operator import Array, Layout, Operator, Unwanted, like_first, several_outs, split_scale
+
+OutputDType: TypeAlias = Annotated[Any, DTypes((*FLOATS, "float8_e4m3fn"))]
 
 
 def _output(out_dtype: str | None) -> Layout:
@@ -41,57 +43,33 @@ def _scratch_for(q: tuple, cache: tuple, table: tuple, is_hnd: bool, is_invarian
     return (exported("decode_attention_scratch_bytes")(*sizes, is_invariant),), "uint8"
 
 
-_DECODE_ATTENTION = Operator(
-    "decode_attention",
-    inputs=[
-        *("q", "k_cache", "v_cache", "page_table?", "seq_lens", "k_scale?", "v_scale?"),
-        *("sinks?", "seq_starts?", "q_lens?", "draft_mask?"),
-    ],
-    outputs={"out": _output, "lse?": _lse},
-    attributes={
-        "layout": str,
-        "k_scale_value?": float,
-        "v_scale_value?": float,
-        "scale?": float,
-        "window?": int,
-        "softcap?": float,
-        "out_dtype?": str,
-        "out_scale": float,
-        "batch_invariant": bool,
-    },
+@operator(
+    since=1,
+    results=[Result(rule=_output), Result("lse", _lse, when="return_lse")],
     scratch=_scratch,
+    first_options="layout k_scale_value v_scale_value",
 )
-
-_MERGE_ATTENTION = Operator(
-    "merge_attention",
-    inputs=["o_a", "lse_a", "o_b", "lse_b"],
-    outputs={"out": like_first, "lse": _merged_lse},
-    attributes={},
-    row_axes={"o_a": 1, "lse_a": 0, "o_b": 1, "lse_b": 0, "out": 1, "lse": 0},
-)
-
-
 def decode_attention(
-    q: Array,
-    k_cache: Array,
-    v_cache: Array,
-    page_table: Array | None,
-    seq_lens: Array,
+    q: In,
+    k_cache: In,
+    v_cache: In,
+    page_table: In | None,
+    seq_lens: In,
     *,
     scale: float | None = None,
-    layout: str = "NHD",
-    k_scale: Array | float = 1.0,
-    v_scale: Array | float = 1.0,
+    layout: CacheLayout = "NHD",
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
     window: int | None = None,
     softcap: float | None = None,
-    sinks: Array | None = None,
-    seq_starts: Array | None = None,
-    q_lens: Array | None = None,
-    draft_mask: Array | None = None,
-    out_dtype: Any = None,
+    sinks: In | None = None,
+    seq_starts: In | None = None,
+    q_lens: In | None = None,
+    draft_mask: In | None = None,
+    out_dtype: OutputDType = None,
     out_scale: float = 1.0,
     batch_invariant: bool = False,
-    return_lse: bool = False,
+    return_lse: Request = False,
     out: Array | tuple[Array | None, Array | None] | None = None,
 ) -> Array | tuple[Array, Array]:
     """Attention of each sequence's newest tokens over its keys and values in a paged cache.
@@ -116,7 +94,8 @@ def decode_attention(
         v_scale: The same for values.
         window: A token sees the last `window` positions, itself included.
         softcap: Scaled logits become `softcap * tanh(logit / softcap)`.
-        sinks: `[Hq]`: one more logit per head in the softmax's denominator, with no value.
+        sinks: `[Hq]`: one more logit per head in the softmax's denominator, with no value. One of
+            +inf gives zeros, and the largest finite lse.
         seq_starts: `[B]`: the positions before it are left padding, and unseen.
         q_lens: `[B]`: how many of the T rows are tokens. The others give zeros and an lse of -inf.
         draft_mask: bool `[B, T, T]` or `[T, T]`: draft i sees draft j. Causal by default. For
@@ -128,22 +107,14 @@ def decode_attention(
         return_lse: Return `(o, lse)`, with the float32 natural log of the softmax's denominator.
         out: Where to write the result; with `return_lse`, a pair.
     """
-    outs = several_outs(_DECODE_ATTENTION, out, (True, True)) if return_lse else (out, Unwanted)
-    k_scales, k_value = split_scale(k_scale)
-    v_scales, v_value = split_scale(v_scale)
-    inputs = (q, k_cache, v_cache, page_table, seq_lens, k_scales, v_scales)
-    extras = (sinks, seq_starts, q_lens, draft_mask)
-    options = (layout, k_value, v_value, scale, window, softcap)
-    output = (dtype_name(out_dtype), out_scale, batch_invariant)
-    o, lse = run(_DECODE_ATTENTION, inputs + extras, outs, options + output)
-    return (o, lse) if return_lse else o
 
 
+@operator(since=1, results=[Result(), Result("lse", _merged_lse, row_axes=0)])
 def merge_attention(
-    o_a: Array,
-    lse_a: Array,
-    o_b: Array,
-    lse_b: Array,
+    o_a: Rows,
+    lse_a: Elements,
+    o_b: Rows,
+    lse_b: Elements,
     *,
     out: tuple[Array | None, Array | None] | None = None,
 ) -> tuple[Array, Array]:
@@ -151,11 +122,9 @@ def merge_attention(
 
     Args:
         o_a: `[..., D]`, of float16, bfloat16 or float32.
-        lse_a: float32 `[...]`. Where it is -inf the part is empty, and `o_a` may hold anything.
+        lse_a: float32 `[...]`. Where it is -inf, or +inf as FlashAttention 2 and vLLM have it, the
+            part is empty, and `o_a` may hold anything. Two empty parts give zeros and -inf.
         o_b: Like `o_a`.
         lse_b: Like `lse_a`.
         out: A pair of buffers, which may be either part.
     """
-    outs = several_outs(_MERGE_ATTENTION, out, (True, True))
-    o, lse = run(_MERGE_ATTENTION, (o_a, lse_a, o_b, lse_b), outs, ())
-    return o, lse

@@ -1,23 +1,17 @@
 """The gated activation of a feed-forward layer."""
 
-from .._frameworks import run
-from .._operator import Array, Operator, like_first
-
-_GATED_ACTIVATION = Operator(
-    "gated_activation",
-    inputs=["gate", "up?"],
-    outputs={"out": like_first},
-    attributes={"activation": str, "rounding": str},
-    row_axes={"gate": 0, "up": 0, "out": 0},
-)
+from .._arguments import Array
+from .._declare import operator
+from .._declare.annotations import Activation, Elements, Rounding
 
 
+@operator(since=1)
 def gated_activation(
-    gate: Array,
-    up: Array | None = None,
+    gate: Elements,
+    up: Elements | None = None,
     *,
-    activation: str = "silu",
-    rounding: str = "once",
+    activation: Activation = "silu",
+    rounding: Rounding = "once",
     out: Array | None = None,
 ) -> Array:
     """`activation(gate) * up`, in gate's dtype.
@@ -30,4 +24,3 @@ def gated_activation(
         rounding: "stepwise" rounds the activation before the product, as eager code does.
         out: Where to write the result. It may be `gate` or `up`.
     """
-    return run(_GATED_ACTIVATION, (gate, up), (out,), (activation, rounding))[0]

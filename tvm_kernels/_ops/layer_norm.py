@@ -1,41 +1,19 @@
 """Layer normalisation, and the modulated norms of diffusion transformers."""
 
-from .._frameworks import run
-from .._operator import Array, Operator, like_first, result_and_residual_outs
+from typing import Annotated, TypeAlias
 
-_OPTIONS = {"norm": str, "eps": float, "rounding": str}
+from .._arguments import Array, Choice
+from .._declare import operator
+from .._declare.annotations import In, Result, Rounding, Rows
 
-_LAYER_NORM = Operator(
-    "layer_norm",
-    inputs=["x", "weight?", "bias?"],
-    outputs={"out": like_first},
-    attributes={"eps": float},
-    row_axes={"x": 1, "out": 1},
-)
-
-_NORM_MODULATE = Operator(
-    "norm_modulate",
-    inputs=["x", "scale?", "shift?", "weight?", "bias?"],
-    outputs={"out": like_first},
-    attributes=_OPTIONS,
-    row_axes=dict.fromkeys(["x", "scale", "shift", "out"], 1),
-)
-
-_GATE_ADD_NORM_MODULATE = Operator(
-    "gate_add_norm_modulate",
-    inputs=["residual", "update", "gate?", "scale?", "shift?", "weight?", "bias?"],
-    outputs={"out": like_first, "residual_out": like_first},
-    attributes=_OPTIONS,
-    row_axes=dict.fromkeys(
-        ["residual", "update", "gate", "scale", "shift", "out", "residual_out"], 1
-    ),
-)
+Norm: TypeAlias = Annotated[str, Choice("Norm", ("layer", "rms"))]
 
 
+@operator(since=1)
 def layer_norm(
-    x: Array,
-    weight: Array | None = None,
-    bias: Array | None = None,
+    x: Rows,
+    weight: In | None = None,
+    bias: In | None = None,
     eps: float = 1e-5,
     *,
     out: Array | None = None,
@@ -48,19 +26,19 @@ def layer_norm(
         bias: Like `weight`.
         out: Where to write the result. It may be `x`.
     """
-    return run(_LAYER_NORM, (x, weight, bias), (out,), (eps,))[0]
 
 
+@operator(since=1)
 def norm_modulate(
-    x: Array,
-    scale: Array | None,
-    shift: Array | None,
+    x: Rows,
+    scale: Rows | None,
+    shift: Rows | None,
     *,
-    norm: str = "layer",
-    weight: Array | None = None,
-    bias: Array | None = None,
+    norm: Norm = "layer",
+    weight: In | None = None,
+    bias: In | None = None,
     eps: float = 1e-6,
-    rounding: str = "once",
+    rounding: Rounding = "once",
     out: Array | None = None,
 ) -> Array:
     """`norm(x) * (1 + scale) + shift`.
@@ -74,21 +52,21 @@ def norm_modulate(
             such as Flux: the norm, `1 + scale` and their product, unless `scale` is float32.
         out: Where to write the result. It may be `x`.
     """
-    return run(_NORM_MODULATE, (x, scale, shift, weight, bias), (out,), (norm, eps, rounding))[0]
 
 
+@operator(since=1, results=[Result(), Result("residual_out")])
 def gate_add_norm_modulate(
-    residual: Array,
-    update: Array,
-    gate: Array | None,
-    scale: Array | None,
-    shift: Array | None,
+    residual: Rows,
+    update: Rows,
+    gate: Rows | None,
+    scale: Rows | None,
+    shift: Rows | None,
     *,
-    norm: str = "layer",
-    weight: Array | None = None,
-    bias: Array | None = None,
+    norm: Norm = "layer",
+    weight: In | None = None,
+    bias: In | None = None,
     eps: float = 1e-6,
-    rounding: str = "once",
+    rounding: Rounding = "once",
     out: Array | None = None,
     residual_out: Array | None = None,
 ) -> tuple[Array, Array]:
@@ -97,7 +75,3 @@ def gate_add_norm_modulate(
     It has the bits of those two calls, in one pass. `gate`, `scale` and `shift` may each be None,
     which skips that step. `out=update, residual_out=residual` works in place.
     """
-    outs = result_and_residual_outs(_GATE_ADD_NORM_MODULATE, out, residual_out)
-    inputs = (residual, update, gate, scale, shift, weight, bias)
-    y, total = run(_GATE_ADD_NORM_MODULATE, inputs, outs, (norm, eps, rounding))
-    return y, total

@@ -1,19 +1,13 @@
 """The gated residual of a diffusion transformer block."""
 
-from .._frameworks import run
-from .._operator import Array, Operator, like_first
-
-_RESIDUAL_GATE_ADD = Operator(
-    "residual_gate_add",
-    inputs=["residual", "update", "gate"],
-    outputs={"out": like_first},
-    attributes={},
-    row_axes={"residual": 0, "update": 0, "gate": 0, "out": 0},
-)
+from .._arguments import Array
+from .._declare import operator
+from .._declare.annotations import Elements
 
 
+@operator(since=1)
 def residual_gate_add(
-    residual: Array, update: Array, gate: Array, *, out: Array | None = None
+    residual: Elements, update: Elements, gate: Elements, *, out: Array | None = None
 ) -> Array:
     """`residual + update * gate` in residual's dtype, bit for bit as eager PyTorch computes it.
 
@@ -25,4 +19,3 @@ def residual_gate_add(
         gate: Broadcasts to that shape. With a float32 gate the product is not rounded to 16 bits.
         out: Where to write the result. It may be `residual` or `update`.
     """
-    return run(_RESIDUAL_GATE_ADD, (residual, update, gate), (out,), ())[0]

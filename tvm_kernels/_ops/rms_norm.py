@@ -1,18 +1,20 @@
 """RMS normalisation, with a fused residual add and quantisation."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._dtypes import dtype_name, same_dtype
-from .._frameworks import run
-from .._operator import (
-    Array,
-    Layout,
-    Operator,
-    result_and_residual_outs,
-    several_outs,
-    size_or,
-    split_scale,
+from .._arguments import Array, Layout, size_or
+from .._declare import operator
+from .._declare.annotations import (
+    FloatDType,
+    In,
+    QuantDType,
+    Request,
+    Result,
+    Rounding,
+    Rows,
+    Scale,
 )
+from .._dtypes import same_dtype
 
 
 class RmsNormResult(NamedTuple):
@@ -47,47 +49,15 @@ def _per_group(x: Array, group_size: int | None) -> Layout:
     return (*x.shape[:-1], x.shape[-1] // group_size), "float32"
 
 
-_OPTIONS = {"eps": float, "weight_offset": float, "rounding": str, "out_dtype?": str}
-
-_RMS_NORM = Operator(
-    "rms_norm",
-    inputs=["x", "weight?"],
-    outputs={"out": _normalized},
-    attributes=_OPTIONS,
-    row_axes={"x": 1, "out": 1},
-)
-
-_ADD_RMS_NORM = Operator(
-    "add_rms_norm",
-    inputs=["x", "residual", "weight?"],
-    outputs={"out": _normalized, "residual_out": _sum},
-    attributes=_OPTIONS,
-    row_axes={"x": 1, "residual": 1, "out": 1, "residual_out": 1},
-)
-
-_FUSED_RMS_NORM = Operator(
-    "fused_rms_norm",
-    inputs=["x", "weight?", "residual?", "smooth_scale?", "static_scale?"],
-    outputs={
-        "out.y": _quantized,
-        "out.residual?": _sum,
-        "out.scale?": _per_group,
-        "out.inv_rms?": _per_row,
-        "out.unquantized?": _normalized,
-    },
-    attributes={**_OPTIONS, "quant?": str, "group_size?": int, "static_scale_value?": float},
-    row_axes=dict.fromkeys(["x", "residual", *(f"out.{f}" for f in RmsNormResult._fields)], 1),
-)
-
-
+@operator(since=1, results=[Result(rule=_normalized)])
 def rms_norm(
-    x: Array,
-    weight: Array | None = None,
+    x: Rows,
+    weight: In | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
-    rounding: str = "once",
-    out_dtype: Any = None,
+    rounding: Rounding = "once",
+    out_dtype: FloatDType = None,
     out: Array | None = None,
 ) -> Array:
     """`x / sqrt(mean(x²) + eps) * (weight + weight_offset)`, over the last axis.
@@ -102,19 +72,18 @@ def rms_norm(
         out_dtype: The result's dtype; x's by default.
         out: Where to write the result. It may be `x`.
     """
-    dtype = None if out_dtype is None else dtype_name(out_dtype)
-    return run(_RMS_NORM, (x, weight), (out,), (eps, weight_offset, rounding, dtype))[0]
 
 
+@operator(since=1, results=[Result(rule=_normalized), Result("residual_out", _sum)])
 def add_rms_norm(
-    x: Array,
-    residual: Array,
-    weight: Array | None = None,
+    x: Rows,
+    residual: Rows,
+    weight: In | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
-    rounding: str = "once",
-    out_dtype: Any = None,
+    rounding: Rounding = "once",
+    out_dtype: FloatDType = None,
     out: Array | None = None,
     residual_out: Array | None = None,
 ) -> tuple[Array, Array]:
@@ -123,28 +92,35 @@ def add_rms_norm(
     Either of `x` and `residual` may be float32 beside a 16-bit other, and the sum is then float32.
     `out=x, residual_out=residual` works in place. The other arguments are those of `rms_norm`.
     """
-    outs = result_and_residual_outs(_ADD_RMS_NORM, out, residual_out)
-    options = (eps, weight_offset, rounding, dtype_name(out_dtype))
-    y, total = run(_ADD_RMS_NORM, (x, residual, weight), outs, options)
-    return y, total
 
 
+@operator(
+    since=1,
+    results=[
+        Result("out.y", _quantized),
+        Result("out.residual", _sum, when="residual is not None and store_residual"),
+        Result("out.scale", _per_group, when="quant is not None and static_scale is None"),
+        Result("out.inv_rms", _per_row, when="return_inv_rms"),
+        Result("out.unquantized", _normalized, when="return_unquantized"),
+    ],
+    first_options="eps weight_offset rounding out_dtype quant group_size",
+)
 def fused_rms_norm(
-    x: Array,
-    weight: Array | None = None,
+    x: Rows,
+    weight: In | None = None,
     eps: float = 1e-6,
     *,
-    residual: Array | None = None,
-    store_residual: bool = True,
+    residual: Rows | None = None,
+    store_residual: Request = True,
     weight_offset: float = 0.0,
-    rounding: str = "once",
-    out_dtype: Any = None,
-    quant: Any = None,
-    smooth_scale: Array | None = None,
-    static_scale: Array | float | None = None,
+    rounding: Rounding = "once",
+    out_dtype: FloatDType = None,
+    quant: QuantDType = None,
+    smooth_scale: In | None = None,
+    static_scale: Scale | None = None,
     group_size: int | None = None,
-    return_inv_rms: bool = False,
-    return_unquantized: bool = False,
+    return_inv_rms: Request = False,
+    return_unquantized: Request = False,
     out: RmsNormResult | None = None,
 ) -> RmsNormResult:
     """`add_rms_norm` with an optional add, and quantisation of the result, in one pass.
@@ -167,16 +143,3 @@ def fused_rms_norm(
 
     The other arguments are those of `rms_norm`.
     """
-    wanted = (
-        True,
-        residual is not None and store_residual,
-        quant is not None and static_scale is None,
-        return_inv_rms,
-        return_unquantized,
-    )
-    outs = several_outs(_FUSED_RMS_NORM, out, wanted)
-    scale_array, scale_value = split_scale(static_scale)
-    inputs = (x, weight, residual, smooth_scale, scale_array)
-    options = (eps, weight_offset, rounding, dtype_name(out_dtype))
-    quantization = (dtype_name(quant), group_size, scale_value)
-    return RmsNormResult(*run(_FUSED_RMS_NORM, inputs, outs, options + quantization))

@@ -1,10 +1,8 @@
 """The rotary embedding, and the ways into a KV cache."""
 
-from .._frameworks import run
-from .._operator import Array, Operator, like_first, split_scale
-
-_CACHE_OPTIONS = {"layout": str, "k_scale_value?": float, "v_scale_value?": float}
-_ROPE_OPTIONS = {"interleaved": bool, "eps": float, "rounding": str, "norm_rounding?": str}
+from .._arguments import Array
+from .._declare import operator
+from .._declare.annotations import CacheLayout, In, Rounding, Scale, Updated
 
 
 def _rope_rows(x: Array, cos: Array, sin: Array, positions: Array | None) -> dict[str, int]:
@@ -14,43 +12,18 @@ def _rope_rows(x: Array, cos: Array, sin: Array, positions: Array | None) -> dic
     return {"x": 2, "out": 2, "cos": cos_axes, "sin": sin_axes}
 
 
-_ROPE = Operator(
-    "rope",
-    inputs=["x", "cos", "sin", "positions?", "norm_weight?"],
-    outputs={"out": like_first},
-    attributes=_ROPE_OPTIONS,
-    row_axes=_rope_rows,
-)
-
-_APPEND_KV = Operator(
-    "append_kv",
-    inputs=["k_cache!", "v_cache!", "k", "v", "slots", "k_scale?", "v_scale?"],
-    outputs={},
-    attributes=_CACHE_OPTIONS,
-)
-
-_ROPE_APPEND_KV = Operator(
-    "rope_append_kv",
-    inputs=[
-        *("q", "k", "v", "cos", "sin", "positions?", "k_cache!", "v_cache!", "slots"),
-        *("q_norm_weight?", "k_norm_weight?", "k_scale?", "v_scale?"),
-    ],
-    outputs={"out": like_first},
-    attributes={**_CACHE_OPTIONS, **_ROPE_OPTIONS},
-)
-
-
+@operator(since=1, row_axes=_rope_rows)
 def rope(
-    x: Array,
-    cos: Array,
-    sin: Array,
+    x: In,
+    cos: In,
+    sin: In,
     *,
-    positions: Array | None = None,
+    positions: In | None = None,
     interleaved: bool = False,
-    norm_weight: Array | None = None,
+    norm_weight: In | None = None,
     eps: float = 1e-6,
-    rounding: str = "once",
-    norm_rounding: str | None = None,
+    rounding: Rounding = "once",
+    norm_rounding: Rounding | None = None,
     out: Array | None = None,
 ) -> Array:
     """Rotates the first 2P channels of every head: `(a, b)` to `(a cos - b sin, b cos + a sin)`.
@@ -68,20 +41,19 @@ def rope(
         norm_rounding: The norm's `rounding`; by default the same.
         out: Where to write the result. It may be `x`.
     """
-    options = (interleaved, eps, rounding, norm_rounding)
-    return run(_ROPE, (x, cos, sin, positions, norm_weight), (out,), options)[0]
 
 
+@operator(since=1, results=[])
 def append_kv(
-    k_cache: Array,
-    v_cache: Array,
-    k: Array,
-    v: Array,
-    slots: Array,
+    k_cache: Updated,
+    v_cache: Updated,
+    k: In,
+    v: In,
+    slots: In,
     *,
-    layout: str = "NHD",
-    k_scale: Array | float = 1.0,
-    v_scale: Array | float = 1.0,
+    layout: CacheLayout = "NHD",
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
 ) -> tuple[Array, Array]:
     """Writes keys and values into their caches, in place, and returns the caches.
 
@@ -96,33 +68,29 @@ def append_kv(
             One past the cache is a ValueError on the CPU, and skipped on CUDA. A slot named twice
             ends up unspecified.
     """
-    k_scales, k_value = split_scale(k_scale)
-    v_scales, v_value = split_scale(v_scale)
-    inputs = (k_cache, v_cache, k, v, slots, k_scales, v_scales)
-    k_cache, v_cache = run(_APPEND_KV, inputs, (), (layout, k_value, v_value))
-    return k_cache, v_cache
 
 
+@operator(since=1, first_options="layout k_scale_value v_scale_value")
 def rope_append_kv(
-    q: Array,
-    k: Array,
-    v: Array,
-    cos: Array,
-    sin: Array,
-    positions: Array | None,
-    k_cache: Array,
-    v_cache: Array,
-    slots: Array,
+    q: In,
+    k: In,
+    v: In,
+    cos: In,
+    sin: In,
+    positions: In | None,
+    k_cache: Updated,
+    v_cache: Updated,
+    slots: In,
     *,
     interleaved: bool = False,
-    q_norm_weight: Array | None = None,
-    k_norm_weight: Array | None = None,
+    q_norm_weight: In | None = None,
+    k_norm_weight: In | None = None,
     eps: float = 1e-6,
-    layout: str = "NHD",
-    k_scale: Array | float = 1.0,
-    v_scale: Array | float = 1.0,
-    rounding: str = "once",
-    norm_rounding: str | None = None,
+    layout: CacheLayout = "NHD",
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
+    rounding: Rounding = "once",
+    norm_rounding: Rounding | None = None,
     out: Array | None = None,
 ) -> tuple[Array, Array, Array]:
     """`rope` of q and of k, and `append_kv` of that k and of v, with their bits, in one launch.
@@ -130,10 +98,3 @@ def rope_append_kv(
     q is `[N, Hq, D]`, and k and v are `[N, Hkv, D]`; none is changed, unless `out` is q. Returns
     the rotated q and the two caches.
     """
-    k_scales, k_value = split_scale(k_scale)
-    v_scales, v_value = split_scale(v_scale)
-    inputs = (q, k, v, cos, sin, positions, k_cache, v_cache, slots)
-    extras = (q_norm_weight, k_norm_weight, k_scales, v_scales)
-    options = (layout, k_value, v_value, interleaved, eps, rounding, norm_rounding)
-    q, k_cache, v_cache = run(_ROPE_APPEND_KV, inputs + extras, (out,), options)
-    return q, k_cache, v_cache

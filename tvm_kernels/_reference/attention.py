@@ -6,6 +6,7 @@ import numpy as np
 
 from .._dtypes import numpy_dtype
 from .expected import FLOAT32_ERROR, Expected, step, wide
+from .sample import Model, Sample, call, reference
 
 
 def as_pages(cache: np.ndarray, layout: str) -> np.ndarray:
@@ -41,6 +42,28 @@ def _attend(
     return o, spread + 2 * logit_error * (p @ np.abs(v)), lse[..., 0], logit_error[..., 0]
 
 
+def _decode_sample(m: Model) -> Sample | None:
+    if m.head_size % 8:
+        return None
+    # A GPU shares out the work in one way for narrow tables, and in another for wide ones.
+    table = m.rng.integers(0, m.pages, (m.tokens, 32 if m.stored is None else 1024), np.int32)
+    if not m.is_complete:
+        return call(m.queries(), *m.caches(), table, m.positions(), return_lse=True)
+    return call(
+        np.stack([m.queries() for _ in range(3)], axis=1),
+        *m.caches(),
+        table,
+        m.positions().clip(40),
+        return_lse=True,
+        sinks=5 * m.positive(4 * m.heads),
+        seq_starts=np.full(m.tokens, 20, np.int32),
+        q_lens=np.arange(m.tokens, dtype=np.int32) % 2 + 2,
+        draft_mask=np.tile(np.eye(3, dtype=bool), (m.tokens, 1, 1)),
+        **m.cache_scales(),
+    )
+
+
+@reference(_decode_sample)
 @np.errstate(all="ignore")
 def decode_attention(
     q: np.ndarray,
@@ -72,6 +95,7 @@ def decode_attention(
     masks = np.tri(drafts, dtype=bool) if draft_mask is None else draft_mask
     masks = np.broadcast_to(masks, (batch, drafts, drafts))
     sink_logits = -np.inf if sinks is None else wide(sinks).reshape(heads, group, 1)
+    sink_logits = np.minimum(sink_logits, float(np.finfo(np.float32).max))
     rounding = float(step(np.ones(()), q.dtype.name)) / 2
 
     o, o_slack = np.zeros_like(queries), np.zeros_like(queries)
@@ -95,10 +119,17 @@ def decode_attention(
     return (output, statistic) if return_lse else output
 
 
+def _merge_sample(m: Model) -> Sample:
+    lse = m.normal(2, m.tokens, 4 * m.heads, dtype="float32")
+    return call(m.queries(), lse[0], m.queries(), lse[1])
+
+
+@reference(_merge_sample)
 @np.errstate(all="ignore")
 def merge_attention(
     o_a: np.ndarray, lse_a: np.ndarray, o_b: np.ndarray, lse_b: np.ndarray
 ) -> tuple[Expected, Expected]:
+    lse_a, lse_b = (np.where(np.isinf(own), -np.inf, own) for own in (lse_a, lse_b))
     lse = np.logaddexp(wide(lse_a), wide(lse_b))
     a, b = (
         np.where(own[..., None] == -np.inf, 0, np.exp(own - lse)[..., None] * wide(o))

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from .expected import FLOAT32_ERROR, Bounded, Expected, rounded, wide, wider
+from .sample import call, reference
 
 
+@reference(lambda m: call(m.rows(), m.rows(), m.row()))
 @np.errstate(all="ignore")
 def residual_gate_add(residual: np.ndarray, update: np.ndarray, gate: np.ndarray) -> Expected:
     product = rounded(wide(update) * wide(gate), wider(update.dtype.name, gate.dtype.name))
@@ -15,6 +17,7 @@ def residual_gate_add(residual: np.ndarray, update: np.ndarray, gate: np.ndarray
     return Expected(rounded(wide(residual) + product, dtype), dtype)
 
 
+@reference(lambda m: call(m.rng.uniform(0, 1000, m.tokens), m.head_size, dtype=m.dtype))
 @np.errstate(all="ignore")
 def timestep_embedding(
     t: np.ndarray,
@@ -34,6 +37,7 @@ def timestep_embedding(
     return Expected(embedding, dtype, slack=FLOAT32_ERROR / 4)
 
 
+@reference(lambda m: call(m.rows(), m.rows()))
 @np.errstate(all="ignore")
 def gated_activation(
     gate: np.ndarray, up: Any = None, *, activation: str = "silu", rounding: str = "once"

@@ -7,6 +7,7 @@ import numpy as np
 
 from .elementwise import residual_gate_add
 from .expected import FLOAT32_ERROR, LARGEST_QUANTIZED, Bounded, Expected, rounded, wide, wider
+from .sample import Model, Sample, call, reference
 
 
 def _row_mean(values: np.ndarray) -> np.ndarray:
@@ -33,6 +34,13 @@ def _layer_normalized(h: np.ndarray, weight: Any, eps: float) -> Bounded:
     return v if weight is None else v * weight
 
 
+def _fused_sample(m: Model) -> Sample:
+    quant = "int8" if m.stored == "int8" else "float8_e4m3fn"
+    scales = m.optional(smooth_scale=m.positive(m.width), static_scale=m.positive(1))
+    return call(m.rows(), m.row(), residual=m.rows(), quant=quant, **scales)
+
+
+@reference(_fused_sample)
 @np.errstate(all="ignore")
 def fused_rms_norm(
     x: np.ndarray,
@@ -79,14 +87,21 @@ def fused_rms_norm(
     return replace(z.stored(quant), scales=2), total, scales, statistic, unquantized
 
 
+@reference(lambda m: call(m.rows(), m.row()))
 def rms_norm(x: np.ndarray, *args: Any, **options: Any) -> Any:
     return fused_rms_norm(x, *args, **options)[0]
 
 
+@reference(lambda m: call(m.rows(), m.rows(), m.row(), rounding="stepwise"))
 def add_rms_norm(x: np.ndarray, residual: np.ndarray, *args: Any, **options: Any) -> Any:
     return fused_rms_norm(x, *args, residual=residual, **options)[:2]
 
 
+def _affine(m: Model) -> dict[str, Any]:
+    return m.optional(weight=m.row(), bias=m.row())
+
+
+@reference(lambda m: call(m.rows(), m.row(), m.row(), rounding="stepwise", **_affine(m)))
 @np.errstate(all="ignore")
 def norm_modulate(
     x: np.ndarray,
@@ -115,10 +130,12 @@ def norm_modulate(
     return (v if shift is None else v + shift).stored(dtype)
 
 
+@reference(lambda m: call(m.rows(), m.row(), m.row()))
 def layer_norm(x: np.ndarray, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Expected:
     return norm_modulate(x, None, None, weight=weight, bias=bias, eps=eps)
 
 
+@reference(lambda m: call(m.rows(), m.rows(), m.row(), m.row(), m.row(), norm="rms", **_affine(m)))
 def gate_add_norm_modulate(
     residual: np.ndarray, update: np.ndarray, gate: Any, scale: Any, shift: Any, **options: Any
 ) -> tuple[Expected, Expected]:

@@ -7,6 +7,7 @@ import numpy as np
 from .attention import as_pages
 from .expected import Bounded, Expected, wide
 from .norms import rms_normalized
+from .sample import Model, Sample, call, reference
 
 
 def _rotated(
@@ -46,6 +47,24 @@ def _rotated(
     return Bounded(value, error)
 
 
+def _tables(m: Model) -> tuple[np.ndarray, np.ndarray]:
+    angles = m.rng.uniform(0, 7, (512, m.head_size // 2)).astype(np.float32)
+    return np.cos(angles), np.sin(angles)
+
+
+def _new_tokens(m: Model) -> tuple[np.ndarray, ...]:
+    """k, v and their slots."""
+    k, v = m.normal(2, m.tokens, m.heads, m.head_size)
+    return k, v, m.rng.permutation(16 * m.pages)[: m.tokens].astype(np.int32)
+
+
+def _rope_sample(m: Model) -> Sample:
+    return call(
+        m.queries(), *_tables(m), positions=m.positions(), norm_weight=m.normal(m.head_size)
+    )
+
+
+@reference(_rope_sample)
 @np.errstate(all="ignore")
 def rope(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, **options: Any) -> Expected:
     return _rotated(x, cos, sin, **options).stored(x.dtype.name)
@@ -62,6 +81,7 @@ def _appended(
     return Expected(as_pages(value, layout), pages.dtype.name, as_pages(slack, layout))
 
 
+@reference(lambda m: call(*m.caches(), *_new_tokens(m), **(m.cache_scales() or {"k_scale": 0.5})))
 @np.errstate(all="ignore")
 def append_kv(
     k_cache: np.ndarray,
@@ -81,6 +101,14 @@ def append_kv(
     )
 
 
+def _fused_sample(m: Model) -> Sample:
+    k, v, slots = _new_tokens(m)
+    weights = m.optional(q_norm_weight=m.normal(m.head_size), k_norm_weight=m.normal(m.head_size))
+    arrays = (m.queries(), k, v, *_tables(m), m.positions(), *m.caches(), slots)
+    return call(*arrays, interleaved=True, **m.cache_scales(), **weights)
+
+
+@reference(_fused_sample)
 @np.errstate(all="ignore")
 def rope_append_kv(
     q: np.ndarray,

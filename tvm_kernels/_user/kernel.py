@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._arguments import Argument, Array
 from .._frameworks import run
 from .._library import exported, include_dir
-from .._operator import Array, Operator
+from .._operator import Operator
 from . import cache, nvrtc, signature
 
 _LAUNCH = [*(f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"), "shared_bytes"]
@@ -30,14 +31,15 @@ class Kernel:
         functions = exported("_bind_kernel")(name, symbol, images, [tuple(p) for p in parameters])
         if not any(p.is_written for p in parameters):
             raise ValueError(f"compile_kernel: {name} has no pointer to write through")
-        scalars = {
-            p.name: float if "float" in p.dtype else int for p in parameters if not p.alignment
-        }
+        arguments = [
+            Argument(p.name, "input", is_updated=p.is_written)
+            if p.alignment
+            else Argument(p.name, "option", kind=float if "float" in p.dtype else int)
+            for p in (parameters[i] for i in self._arrays + self._scalars)
+        ]
         self._op = Operator(
             f"user_{re.sub(r'[^A-Za-z0-9]+', '_', name)}_{key[:12]}".replace("__", "_"),
-            inputs=[p.name + "!" * p.is_written for p in parameters if p.alignment],
-            outputs={},
-            attributes={**scalars, **dict.fromkeys(_LAUNCH, int)},
+            [*arguments, *(Argument(size, "option", kind=int) for size in _LAUNCH)],
             functions=tuple(functions),
         )
         # By now tvm_ffi has imported PyTorch, wherever that is installed.

@@ -76,12 +76,11 @@ void locate(const Params& p, int sequence, int first, int end, KeyTile& tile) {
 // `output` is readable up to a whole vector.
 void store_final(const Params& p, int sequence, int head, int row, const float* output, float lse) {
   float factor = p.kv.v.scale_of(head) * p.inverse_out_scale;
+  lse *= kLn2;
   if (p.sinks && lse != -INFINITY) {
-    const float sink = kLog2E * Strided{1}.load(p.sinks, p.query_head(head, row))[0];
-    const float top = std::max(lse, sink), own = std::exp2(lse - top);
-    const float total = own + std::exp2(sink - top);
-    factor *= own / total;
-    lse = top + std::log2(total);
+    const float sink = Strided{1}.load(p.sinks, p.query_head(head, row))[0];
+    const WithSink joined(lse, sink, exp2f, [](float x) { return 1 / x; });
+    factor *= joined.keys_share, lse = joined.lse;
   }
   const Row out = p.row_of(p.out, sequence, head, row);
   each_vector(Strided{}, 0, p.kv.head_size, [&](auto access, int64_t column) {
@@ -89,7 +88,7 @@ void store_final(const Params& p, int sequence, int head, int row, const float* 
     out.dtype == DType::kFloat8E4M3 ? access.store_as(Float8E4M3{}, out, column, values)
                                     : access.store(out, column, values);
   });
-  if (p.lse) store_scalar(p.row_of(p.lse, sequence, head, row).data, lse * kLn2);
+  if (p.lse) store_scalar(p.row_of(p.lse, sequence, head, row).data, lse);
 }
 
 template <int kRows>

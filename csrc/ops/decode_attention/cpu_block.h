@@ -4,9 +4,9 @@
 #include <cfloat>
 #include <cmath>
 
+#include "attention/params.h"
 #include "cpu/math.h"
 #include "cpu/row_access.h"
-#include "ops/decode_attention/params.h"
 
 namespace tvm_kernels::cpu {
 inline namespace TK_ISA {
@@ -72,8 +72,8 @@ class RowBlock {
                                               int next_head) {
     Floats scores[kVectors];
     multiply_keys<Format>(p.kv, tile, next, next_head, scores);
-    if (p.softcap > 0) {
-      for (Floats& score : scores) score = tanh(score) * (p.softcap * kLog2E);
+    if (p.softcap) {
+      for (Floats& score : scores) score = p.softcap.apply(score, [](Floats x) { return tanh(x); });
     }
     if (tile.count < kTileTokens || !p.seen_by_all(s).holds(tile.first, kTileTokens)) {
       mask(p, s, tile, scores);

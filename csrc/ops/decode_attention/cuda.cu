@@ -1,31 +1,15 @@
 // Chooses the kernels and launches them.
 #include <bit>
 
+#include "attention/merge.cuh"
 #include "cuda/runtime.h"
 #include "ops/decode_attention/float32.cuh"
 #include "ops/decode_attention/grid.cuh"
-#include "ops/decode_attention/merge.cuh"
 
 namespace tvm_kernels::cuda {
 namespace {
 
 using Params = AttentionParams;
-
-void launch_merge(const Params& p, const SchedulePlan& schedule, const Launcher& launcher) {
-  if (!schedule.merges) return;
-  const int row_vectors = p.kv.head_size / 8;
-  const bool by_length = schedule.cut == Cut::kByLength;
-  const int lanes_log2 = by_length ? fixed_lanes_log2(p.layout) : 0;
-  const int64_t jobs = by_length ? p.batch : schedule.shares.value;
-  // Few enough blocks to be resident beside the kernels before and after.
-  const int64_t most = launcher.device().multiprocessors * (by_length && p.batch >= 8 ? 4 : 2);
-  const int blocks = std::clamp<int64_t>(
-      most / jobs, 1,
-      ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads));
-  const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors),
-                       Divisor::of(p.rows)};
-  launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
-}
 
 int float32_share_blocks(const Params& p) {
   return ceil_div<int64_t>(p.layout.slot_rows, kFloat32Warps);

@@ -2,8 +2,8 @@
 // the channels.
 #pragma once
 
-#include "ops/decode_attention/page_window.cuh"
-#include "ops/decode_attention/results.cuh"
+#include "attention/page_window.cuh"
+#include "attention/results.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -60,7 +60,7 @@ static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
           products += queries[threadIdx.y][i] * load_channels(p.kv, key, 8 * i);
         }
         logit = fold(products, Sum{}) * p.logit_factor(head);
-        if (p.softcap > 0) logit = p.softcap * kLog2E * tanhf(logit);
+        if (p.softcap) logit = p.softcap.apply(logit);
       }
       const float top = warp_max(logit);
       for (Merger& sum : sums) sum.raise_to(top);

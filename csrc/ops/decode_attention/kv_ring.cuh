@@ -5,7 +5,7 @@
 #include <tvm_kernels/device/mma.cuh>
 #include <tvm_kernels/device/shared.cuh>
 
-#include "ops/decode_attention/page_window.cuh"
+#include "attention/page_window.cuh"
 
 namespace tvm_kernels::cuda {
 

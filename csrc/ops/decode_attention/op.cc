@@ -1,10 +1,11 @@
 #include <tvm/ffi/function.h>
 
-#include <cfloat>
 #include <cmath>
 
+#include "args/attention.h"
+#include "attention/params.h"
 #include "ffi/kv_cache.h"
-#include "ops/decode_attention/params.h"
+#include "ffi/options.h"
 
 namespace tvm_kernels {
 namespace {
@@ -81,18 +82,30 @@ void check_mask(const Tensor& mask, AttentionParams& p) {
   p.mask_sequence_stride = is_shared ? 0 : mask.stride(0);
 }
 
-float positive(const char* name, double value) {
-  if (value < FLT_MIN) value_error(name, " is ", value, ", expected more than 0");
-  return value;
+void check_softmax(const DecodeAttentionArgs& a, AttentionParams& p) {
+  p.scale = a.scale.value_or(1 / std::sqrt(double(std::max(p.kv.head_size, 1))));
+  if (a.window) {
+    if (*a.window < 1) value_error("window is ", *a.window, ", expected 1 or more, or None");
+    p.window = std::min(*a.window, kMaxLength);
+  }
+  if (a.softcap) p.softcap = {checked_divisor("softcap", *a.softcap), float(1 / *a.softcap)};
+  a.sinks.dtype({a.q.dtype(), DType::kFloat32}).shape(Shape{a.q.size(-2)}, "one per head of q");
+  p.sinks = a.sinks.row();
 }
 
-void read_softmax_options(Call& call, AttentionParams& p) {
-  p.scale = call.number("scale").value_or(1 / std::sqrt(double(std::max(p.kv.head_size, 1))));
-  if (const auto window = call.integer("window")) {
-    if (*window < 1) value_error("window is ", *window, ", expected 1 or more, or None");
-    p.window = std::min(*window, kMaxLength);
-  }
-  if (const auto softcap = call.number("softcap")) p.softcap = positive("softcap", *softcap);
+void check_outputs(const DecodeAttentionArgs& a, AttentionParams& p) {
+  const Tensor& q = a.q;
+  const DType dtype = a.out_dtype.value_or(q.dtype());
+  a.out
+      .dtype(dtype == DType::kFloat8E4M3 ? DTypeSet{dtype, DType::kUInt8} : DTypeSet(dtype),
+             "out_dtype, or the dtype of q")
+      .shape(q.shape(), "the shape of q");
+  a.lse.dtype(DType::kFloat32).shape(q.leading_shape(), "the shape of q without D");
+  p.inverse_out_scale = 1 / checked_divisor("out_scale", a.out_scale);
+  p.out = head_rows(a.out, q.rank() - 1);
+  p.out.dtype = dtype;
+  p.has_packed_out = a.out.element_size() == 2 && p.out.is_aligned(16);
+  p.lse = head_rows(a.lse, q.rank() - 1);
 }
 
 void check_scratch(const Tensor& scratch, int64_t bytes) {
@@ -106,55 +119,30 @@ void check_scratch(const Tensor& scratch, int64_t bytes) {
   }
 }
 
-void decode_attention(Call& call) {
-  const Tensor& q = call.input("q");
-  const Tensor& k_cache = call.input("k_cache");
-  const Tensor& v_cache = call.input("v_cache");
-  const Tensor& page_table = call.optional_input("page_table");
-  const Tensor& seq_lens = call.input("seq_lens");
-  const Tensor& k_scale = call.optional_input("k_scale");
-  const Tensor& v_scale = call.optional_input("v_scale");
-  const Tensor& sinks = call.optional_input("sinks");
-  const Tensor& seq_starts = call.optional_input("seq_starts");
-  const Tensor& q_lens = call.optional_input("q_lens");
-  const Tensor& draft_mask = call.optional_input("draft_mask");
-  const Tensor& out = call.output("out");
-  const Tensor& lse = call.optional_output("lse");
-  const Tensor& scratch = call.scratch();
-
+void decode_attention(Call& call, const DecodeAttentionArgs& a) {
+  const Tensor& q = a.q;
   AttentionParams p{};
   check_query(q, p);
-  p.kv = read_paged_kv(call, {k_cache, v_cache, k_scale, v_scale}, q);
+  p.kv = check_paged_kv(call, CacheArgs::of(a), q);
   check_heads(q, p);
-  check_pages(page_table, k_cache, p);
-  check_mask(draft_mask, p);
-  p.seq_lens = seq_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
-  p.seq_starts = seq_starts.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
-  p.q_lens = q_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
-  p.sinks =
-      sinks.dtype({q.dtype(), DType::kFloat32}).shape(Shape{q.size(-2)}, "one per head of q").row();
-  read_softmax_options(call, p);
-  const DType dtype =
-      call.dtype("out_dtype", {kActivations, DType::kFloat8E4M3}).value_or(q.dtype());
-  p.inverse_out_scale = 1 / positive("out_scale", call.number("out_scale").value_or(1));
-  p.batch_invariant = call.flag("batch_invariant").value_or(false);
-
-  out.dtype(dtype == DType::kFloat8E4M3 ? DTypeSet{dtype, DType::kUInt8} : DTypeSet(dtype),
-            "out_dtype, or the dtype of q")
-      .shape(q.shape(), "the shape of q");
-  lse.dtype(DType::kFloat32).shape(q.leading_shape(), "the shape of q without D");
-  p.out = head_rows(out, q.rank() - 1);
-  p.out.dtype = dtype;
-  p.has_packed_out = out.element_size() == 2 && p.out.is_aligned(16);
-  p.lse = head_rows(lse, q.rank() - 1);
+  check_pages(a.page_table, a.k_cache, p);
+  check_mask(a.draft_mask, p);
+  p.seq_lens = a.seq_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  p.seq_starts = a.seq_starts.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  p.q_lens = a.q_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
+  check_softmax(a, p);
+  check_outputs(a, p);
+  p.batch_invariant = a.batch_invariant;
   p.layout = ScratchLayout::of(p.batch, p.drafts, q.size(-2), p.kv.heads, p.kv.head_size,
                                p.capacity, p.batch_invariant);
-  if (scratch) check_scratch(scratch, p.layout.bytes());
-  for (const Tensor* array : {&k_cache, &v_cache, &page_table}) call.forbid_in_place(*array);
+  if (a.scratch) check_scratch(a.scratch, p.layout.bytes());
+  for (const Tensor* array : {&a.k_cache, &a.v_cache, &a.page_table}) call.forbid_in_place(*array);
   call.finish_checks();
-  if (q.size(-1) == 0 && lse.elements() > 0) value_error("q has head size 0, so lse is undefined");
+  if (q.size(-1) == 0 && a.lse.elements() > 0) {
+    value_error("q has head size 0, so lse is undefined");
+  }
   if (q.elements() == 0) return;
-  p.scratch = scratch ? scratch.data() : call.borrow_scratch(p, p.layout.bytes());
+  p.scratch = a.scratch ? a.scratch.data() : call.borrow_scratch(p, p.layout.bytes());
   call.run(p);
 }
 

@@ -1,7 +1,7 @@
 // What a kernel brings into L2 while the kernel before it still runs.
 #pragma once
 
-#include "ops/decode_attention/schedule.cuh"
+#include "attention/schedule.cuh"
 
 namespace tvm_kernels::cuda {
 

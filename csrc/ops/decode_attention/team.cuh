@@ -6,7 +6,7 @@
 
 #include <tvm_kernels/device/cluster.cuh>
 
-#include "ops/decode_attention/results.cuh"
+#include "attention/results.cuh"
 
 namespace tvm_kernels::cuda {
 

@@ -57,9 +57,8 @@ class WarpAttention {
     Scores scores = multiply_keys(k);
     scores.each([&](float& score, int, int j) { score *= factor_[j]; });
     const bool needs_mask = !seen_by_all_.holds(first_key, Ring::kTokens);
-    if (__builtin_expect(needs_mask || p_.softcap > 0, 0)) {
-      if (p_.softcap > 0)
-        scores.each([&](float& score, int, int) { score = p_.softcap * kLog2E * tanhf(score); });
+    if (__builtin_expect(needs_mask || p_.softcap, 0)) {
+      if (p_.softcap) scores.each([&](float& score, int, int) { score = p_.softcap.apply(score); });
       if (needs_mask) mask(scores, first_key);
     }
     raise_references(scores);

@@ -2,12 +2,11 @@
 
 #include <type_traits>
 
+#include "args/choices.h"
 #include "core/rows.h"
 #include "cpu/tiles.h"
 
 namespace tvm_kernels {
-
-enum class Activation { kSilu, kGelu, kGeluTanh };
 
 struct ActivationParams {
   RowSpace rows;

@@ -14,10 +14,13 @@ struct MergeParams {
   cpu::Work cpu_work() const { return {rows.count, rows.width + 64}; }
 };
 
-/// The shares of two parts in their merged result. An empty part's output is not to be read.
+/// The shares of two parts in their merged result. An empty part's output is not to be read. Its
+/// lse is -inf, or +inf where it comes from FlashAttention 2 or vLLM.
 struct MergeWeights {
   TK_INLINE MergeWeights(float lse_a, float lse_b)
-      : has_a(lse_a != -INFINITY), has_b(lse_b != -INFINITY) {
+      : has_a(fabsf(lse_a) != INFINITY), has_b(fabsf(lse_b) != INFINITY) {
+    if (!has_a) lse_a = -INFINITY;
+    if (!has_b) lse_b = -INFINITY;
     const bool a_is_top = lse_a > lse_b;
     const float ratio = has_a && has_b ? expf(-fabsf(lse_a - lse_b)) : 0;
     const float top = 1 / (1 + ratio);

@@ -52,9 +52,20 @@ class RowNorm {
         return sums + access.within_row(first_pass(access, column));
       };
       mean_ = row_sum(Access{}, width_, add) / width_;
-      inv_rms_ = inverse_rms(Access{}, width_, p.eps, [&](auto access, int64_t column) {
+      const auto deviations = [&](auto access, int64_t column) {
         return deviation(access, hidden(access, column));
-      });
+      };
+      // Where a row hardly varies, the rounding of its sum is much of every deviation. Their own
+      // sum is nearly exact, and corrects the mean.
+      for (bool is_corrected = false;; is_corrected = true) {
+        inv_rms_ = inverse_rms(Access{}, width_, p.eps, deviations);
+        if (is_corrected || !(std::abs(mean_) * inv_rms_ > kMostDeviationsInMean)) break;
+        mean_ += row_sum(Access{}, width_,
+                         [&](auto access, int64_t column, Floats sums) {
+                           return sums + deviations(access, column);
+                         }) /
+                 width_;
+      }
     } else {
       inv_rms_ = inverse_rms(Access{}, width_, p.eps, first_pass);
     }
@@ -91,6 +102,7 @@ class RowNorm {
  private:
   static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
   static constexpr bool kModulated = kFamily == NormFamily::kModulated;
+  static constexpr float kMostDeviationsInMean = 8;  // Beyond it, a row takes two more passes.
 
   TK_INLINE auto hidden(auto access, int64_t column) const {
     return kAdd && stores_sum_first_ ? access.load(sum_out_, column)

@@ -1,4 +1,5 @@
 // layer_norm, norm_modulate and gate_add_norm_modulate.
+#include "args/layer_norm.h"
 #include "ffi/options.h"
 #include "ffi/row_layout.h"
 #include "ops/norm/params.h"
@@ -7,7 +8,10 @@ namespace tvm_kernels {
 namespace {
 
 struct Arrays {
-  const Tensor &x, &update, &gate, &scale, &shift, &weight, &bias, &y, &residual_out;
+  const Tensor &x, &weight, &bias, &y;
+  const Tensor &scale = Tensor::absent(), &shift = Tensor::absent();
+  const Tensor &update = Tensor::absent(), &gate = Tensor::absent();
+  const Tensor& residual_out = Tensor::absent();
 };
 
 void check(const Arrays& a, const char* like_x, const char* last_axis) {
@@ -25,9 +29,12 @@ void check(const Arrays& a, const char* like_x, const char* last_axis) {
   }
 }
 
-void run(Call& call, const Arrays& a, NormParams& p) {
+void run(Call& call, const Arrays& a, Norm norm, double eps, Rounding rounding) {
+  NormParams p{.eps = checked_eps(eps)};
   call.finish_checks();
   if (a.x.elements() == 0) return;
+  p.centered = norm == Norm::kLayer;
+  p.stepwise = rounding == Rounding::kStepwise;
   p.family = NormFamily::kModulated;
   p.hidden_dtype = p.result_dtype = a.x.dtype();
   p.product_dtype = a.gate ? wider(a.update.dtype(), a.gate.dtype()) : DType::kFloat32;
@@ -51,60 +58,31 @@ void run(Call& call, const Arrays& a, NormParams& p) {
   layout.for_each_launch([&] { call.run(p); });
 }
 
-NormParams read_options(Call& call) {
-  NormParams p{};
-  p.centered = call.choice("norm", {"layer", "rms"}) == 0;
-  p.eps = read_eps(call, 1e-6);
-  p.stepwise = read_stepwise(call);
-  return p;
+void layer_norm(Call& call, const LayerNormArgs& a) {
+  const Arrays arrays{.x = a.x, .weight = a.weight, .bias = a.bias, .y = a.out};
+  check(arrays, "the shape of x", "the last axis of x");
+  run(call, arrays, Norm::kLayer, a.eps, Rounding::kOnce);
 }
 
-void layer_norm(Call& call) {
-  const Tensor& x = call.input("x");
-  const Tensor& weight = call.optional_input("weight");
-  const Tensor& bias = call.optional_input("bias");
-  const Tensor& out = call.output("out");
-  const Tensor& none = call.absent("");
-  const Arrays a{x, none, none, none, none, weight, bias, out, none};
-  NormParams p{};
-  p.centered = true;
-  p.eps = read_eps(call, 1e-5);
-  check(a, "the shape of x", "the last axis of x");
-  run(call, a, p);
+void norm_modulate(Call& call, const NormModulateArgs& a) {
+  const Arrays arrays{
+      .x = a.x, .weight = a.weight, .bias = a.bias, .y = a.out, .scale = a.scale, .shift = a.shift};
+  check(arrays, "the shape of x", "the last axis of x");
+  run(call, arrays, a.norm, a.eps, a.rounding);
 }
 
-void norm_modulate(Call& call) {
-  const Arrays a{
-      .x = call.input("x"),
-      .update = call.absent(""),
-      .gate = call.absent(""),
-      .scale = call.optional_input("scale"),
-      .shift = call.optional_input("shift"),
-      .weight = call.optional_input("weight"),
-      .bias = call.optional_input("bias"),
-      .y = call.output("out"),
-      .residual_out = call.absent(""),
-  };
-  NormParams p = read_options(call);
-  check(a, "the shape of x", "the last axis of x");
-  run(call, a, p);
-}
-
-void gate_add_norm_modulate(Call& call) {
-  const Arrays a{
-      .x = call.input("residual"),
-      .update = call.input("update"),
-      .gate = call.optional_input("gate"),
-      .scale = call.optional_input("scale"),
-      .shift = call.optional_input("shift"),
-      .weight = call.optional_input("weight"),
-      .bias = call.optional_input("bias"),
-      .y = call.output("out"),
-      .residual_out = call.output("residual_out"),
-  };
-  NormParams p = read_options(call);
-  check(a, "the shape of residual", "the last axis of residual");
-  run(call, a, p);
+void gate_add_norm_modulate(Call& call, const GateAddNormModulateArgs& a) {
+  const Arrays arrays{.x = a.residual,
+                      .weight = a.weight,
+                      .bias = a.bias,
+                      .y = a.out,
+                      .scale = a.scale,
+                      .shift = a.shift,
+                      .update = a.update,
+                      .gate = a.gate,
+                      .residual_out = a.residual_out};
+  check(arrays, "the shape of residual", "the last axis of residual");
+  run(call, arrays, a.norm, a.eps, a.rounding);
 }
 
 }  // namespace

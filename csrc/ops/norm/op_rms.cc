@@ -1,6 +1,5 @@
 // rms_norm, add_rms_norm and fused_rms_norm: three argument lists for one operation.
-#include <cfloat>
-
+#include "args/rms_norm.h"
 #include "ffi/options.h"
 #include "ffi/row_layout.h"
 #include "ops/norm/params.h"
@@ -11,18 +10,24 @@ namespace {
 constexpr const char* kLikeX = "the shape of x";
 constexpr const char* kLastAxis = "the last axis of x";
 
-// In the order of fused_rms_norm's arguments.
 struct Arrays {
-  const Tensor &x, &weight, &residual, &smooth_scale, &static_scale;
-  const Tensor &y, &residual_out, &scale, &inv_rms, &unquantized;
+  const Tensor &x, &weight, &y;
+  const Tensor &residual = Tensor::absent(), &residual_out = Tensor::absent();
+  const Tensor &smooth_scale = Tensor::absent(), &static_scale = Tensor::absent();
+  const Tensor &scale = Tensor::absent(), &inv_rms = Tensor::absent();
+  const Tensor& unquantized = Tensor::absent();
 };
 
-void read_norm_options(Call& call, const Arrays& a, NormParams& p) {
-  p.eps = read_eps(call, 1e-6);
-  p.weight_offset = call.number("weight_offset").value_or(0);
-  if (p.weight_offset == 0) p.weight_offset = -0.0f;  // Adding it keeps the sign of a zero weight.
-  p.rounds_norm = p.stepwise = read_stepwise(call);
-  p.result_dtype = call.dtype("out_dtype", kActivations).value_or(a.x.dtype());
+// The options that all three have.
+NormParams read_options(const auto& a, DType quant = DType::kNone) {
+  const bool stepwise = a.rounding == Rounding::kStepwise;
+  const float offset = a.weight_offset;
+  return {.eps = checked_eps(a.eps),
+          .weight_offset = offset == 0 ? -0.0f : offset,  // Which keeps the sign of a zero weight.
+          .rounds_norm = stepwise,
+          .stepwise = stepwise,
+          .result_dtype = a.out_dtype.value_or(a.x.dtype()),
+          .quant = quant};
 }
 
 void check_norm(const Arrays& a, NormParams& p) {
@@ -69,10 +74,7 @@ void check_quantization(const Arrays& a, std::optional<int64_t> group_size,
       value_error("static_scale has shape ", to_text(a.static_scale.shape()),
                   ", expected one element");
     }
-    if (fixed_scale && *fixed_scale < FLT_MIN) {
-      value_error("static_scale is ", *fixed_scale, ", expected a positive, normal float32 value");
-    }
-    p.fixed_scale = fixed_scale.value_or(0);
+    if (fixed_scale) p.fixed_scale = checked_divisor("static_scale", *fixed_scale);
     return;
   }
   if (group_size) {
@@ -111,54 +113,40 @@ void run(Call& call, const Arrays& a, NormParams& p) {
   layout.for_each_launch([&] { call.run(p); });
 }
 
-void run_unquantized(Call& call, const Arrays& a) {
-  NormParams p{};
-  p.quant = DType::kNone;
-  read_norm_options(call, a, p);
+void run_unquantized(Call& call, const Arrays& a, NormParams p) {
   check_norm(a, p);
   run(call, a, p);
 }
 
-void rms_norm(Call& call) {
-  const Tensor& x = call.input("x");
-  const Tensor& weight = call.optional_input("weight");
-  const Tensor& out = call.output("out");
-  const Tensor& none = call.absent("");
-  run_unquantized(call, {x, weight, none, none, none, out, none, none, none, none});
+void rms_norm(Call& call, const RmsNormArgs& a) {
+  run_unquantized(call, {.x = a.x, .weight = a.weight, .y = a.out}, read_options(a));
 }
 
-void add_rms_norm(Call& call) {
-  const Tensor& x = call.input("x");
-  const Tensor& residual = call.input("residual");
-  const Tensor& weight = call.optional_input("weight");
-  const Tensor& out = call.output("out");
-  const Tensor& residual_out = call.output("residual_out");
-  const Tensor& none = call.absent("");
-  run_unquantized(call, {x, weight, residual, none, none, out, residual_out, none, none, none});
+void add_rms_norm(Call& call, const AddRmsNormArgs& a) {
+  const Arrays arrays{.x = a.x,
+                      .weight = a.weight,
+                      .y = a.out,
+                      .residual = a.residual,
+                      .residual_out = a.residual_out};
+  run_unquantized(call, arrays, read_options(a));
 }
 
-void fused_rms_norm(Call& call) {
-  const Arrays a{
-      .x = call.input("x"),
-      .weight = call.optional_input("weight"),
-      .residual = call.optional_input("residual"),
-      .smooth_scale = call.optional_input("smooth_scale"),
-      .static_scale = call.optional_input("static_scale"),
-      .y = call.output("out.y"),
-      .residual_out = call.optional_output("out.residual"),
-      .scale = call.optional_output("out.scale"),
-      .inv_rms = call.optional_output("out.inv_rms"),
-      .unquantized = call.optional_output("out.unquantized"),
-  };
+void fused_rms_norm(Call& call, const FusedRmsNormArgs& a) {
+  const Arrays arrays{.x = a.x,
+                      .weight = a.weight,
+                      .y = a.out_y,
+                      .residual = a.residual,
+                      .residual_out = a.out_residual,
+                      .smooth_scale = a.smooth_scale,
+                      .static_scale = a.static_scale,
+                      .scale = a.out_scale,
+                      .inv_rms = a.out_inv_rms,
+                      .unquantized = a.out_unquantized};
   call.forbid_in_place(a.static_scale);
-  NormParams p{};
-  read_norm_options(call, a, p);
-  p.quant = call.dtype("quant", kQuantized).value_or(DType::kNone);
-  const auto group_size = call.integer("group_size");
-  const auto fixed_scale = call.number("static_scale");
-  check_norm(a, p);
-  check_quantization(a, group_size, fixed_scale, p);
-  run(call, a, p);
+  NormParams p = read_options(a, a.quant.value_or(DType::kNone));
+  check_norm(arrays, p);
+  check_quantization(arrays, a.group_size, a.static_scale_value, p);
+  run(call, arrays, p);
 }
 
 }  // namespace

@@ -1,32 +1,26 @@
-#include "ffi/call.h"
+#include "args/residual_gate_add.h"
 #include "ffi/row_layout.h"
 #include "ops/residual_gate_add/params.h"
 
 namespace tvm_kernels {
 namespace {
 
-void residual_gate_add(Call& call) {
+void residual_gate_add(Call& call, const ResidualGateAddArgs& a) {
   constexpr const char* kLikeResidual = "the shape of residual";
-  const Tensor& residual = call.input("residual").dtype(kActivations);
-  const Extents shape = residual.shape();
-  const Tensor& update =
-      call.input("update").dtype(addable_to(residual.dtype())).shape(shape, kLikeResidual);
-  const Tensor& gate = call.input("gate")
-                           .dtype({residual.dtype(), update.dtype(), DType::kFloat32})
-                           .broadcasts_to(shape, kLikeResidual);
-  const Tensor& out = call.output("out")
-                          .dtype(residual.dtype(), "the dtype of residual")
-                          .shape(shape, kLikeResidual);
+  const DType dtype = a.residual.dtype(kActivations).dtype();
+  const Extents shape = a.residual.shape();
+  a.update.dtype(addable_to(dtype)).shape(shape, kLikeResidual);
+  a.gate.dtype({dtype, a.update.dtype(), DType::kFloat32}).broadcasts_to(shape, kLikeResidual);
+  a.out.dtype(dtype, "the dtype of residual").shape(shape, kLikeResidual);
   call.finish_checks();
-  if (out.elements() == 0) return;
+  if (a.out.elements() == 0) return;
 
-  GateParams p{};
-  p.product_dtype = wider(update.dtype(), gate.dtype());
-  RowLayout layout(p.rows, out);
-  layout.bind(p.y, out);
-  layout.bind(p.residual, residual);
-  layout.bind(p.update, update);
-  layout.bind(p.gate, gate);
+  GateParams p{.product_dtype = wider(a.update.dtype(), a.gate.dtype())};
+  RowLayout layout(p.rows, a.out);
+  layout.bind(p.y, a.out);
+  layout.bind(p.residual, a.residual);
+  layout.bind(p.update, a.update);
+  layout.bind(p.gate, a.gate);
   layout.for_each_launch([&] { call.run(p); });
 }
 

@@ -1,3 +1,4 @@
+#include "args/rope.h"
 #include "ffi/kv_cache.h"
 #include "ffi/options.h"
 #include "ffi/row_layout.h"
@@ -68,8 +69,8 @@ class Binding {
     return pairs;
   }
 
-  void add_cache(const CacheArrays& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
-    p.kv = read_paged_kv(call_, cache, first_);
+  void add_cache(const CacheArgs& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
+    p.kv = check_paged_kv(call_, cache, first_);
     for (const Tensor* x : {&k, &v}) {
       x->dtype(first_.dtype())
           .shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}),
@@ -80,12 +81,11 @@ class Binding {
     slots_ = &slots;
   }
 
-  void read_options() {
-    p.interleaved = call_.flag("interleaved").value_or(false);
-    p.eps = read_eps(call_, 1e-6);
-    const bool stepwise = read_stepwise(call_);
-    p.norm_is_stepwise = read_stepwise(call_, "norm_rounding", stepwise);
-    p.stepwise = stepwise && p.cos.dtype != DType::kFloat32;
+  void add_options(const auto& a) {
+    p.interleaved = a.interleaved;
+    p.eps = checked_eps(a.eps);
+    p.norm_is_stepwise = a.norm_rounding.value_or(a.rounding) == Rounding::kStepwise;
+    p.stepwise = a.rounding == Rounding::kStepwise && p.cos.dtype != DType::kFloat32;
   }
 
   void run() {
@@ -133,61 +133,36 @@ class Binding {
   const Tensor *positions_ = nullptr, *slots_ = nullptr;
 };
 
-void rope(Call& call) {
-  const Tensor& x = call.input("x").dtype(kActivations).rank_between(2, kMaxRank, "[..., H, D]");
-  const Tensor& cos = call.input("cos");
-  const Tensor& sin = call.input("sin");
-  const Tensor& positions = call.optional_input("positions");
-  const Tensor& norm_weight = call.optional_input("norm_weight");
-  Binding binding(call, x);
-  binding.add_output(call.output("out"));
-  binding.add_stream(x, HeadStream::kArray, norm_weight, binding.add_tables(cos, sin, positions));
-  binding.read_options();
+void rope(Call& call, const RopeArgs& a) {
+  Binding binding(call, a.x.dtype(kActivations).rank_between(2, kMaxRank, "[..., H, D]"));
+  binding.add_output(a.out);
+  const int pairs = binding.add_tables(a.cos, a.sin, a.positions);
+  binding.add_stream(a.x, HeadStream::kArray, a.norm_weight, pairs);
+  binding.add_options(a);
   binding.run();
 }
 
-void append_kv(Call& call) {
-  const Tensor& k_cache = call.partial_output("k_cache");
-  const Tensor& v_cache = call.partial_output("v_cache");
-  const Tensor& k = call.input("k").dtype(kActivations).rank_between(3, 3, "[N, Hkv, D]");
-  const Tensor& v = call.input("v");
-  const Tensor& slots = call.input("slots");
-  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"),
-                          call.optional_input("v_scale")};
-  const Tensor& none = call.absent("");
-  Binding binding(call, k);
-  binding.add_cache(cache, k, v, slots);
-  binding.add_stream(k, HeadStream::kKeys, none, 0);
-  binding.add_stream(v, HeadStream::kValues, none, 0);
+void append_kv(Call& call, const AppendKvArgs& a) {
+  Binding binding(call, a.k.dtype(kActivations).rank_between(3, 3, "[N, Hkv, D]"));
+  binding.add_cache(CacheArgs::of(a), a.k, a.v, a.slots);
+  binding.add_stream(a.k, HeadStream::kKeys, Tensor::absent(), 0);
+  binding.add_stream(a.v, HeadStream::kValues, Tensor::absent(), 0);
   binding.run();
 }
 
-void rope_append_kv(Call& call) {
-  const Tensor& q = call.input("q").dtype(kActivations).rank_between(3, 3, "[N, Hq, D]");
-  const Tensor& k = call.input("k");
-  const Tensor& v = call.input("v");
-  const Tensor& cos = call.input("cos");
-  const Tensor& sin = call.input("sin");
-  const Tensor& positions = call.optional_input("positions");
-  const Tensor& k_cache = call.partial_output("k_cache");
-  const Tensor& v_cache = call.partial_output("v_cache");
-  const Tensor& slots = call.input("slots");
-  const Tensor& q_norm_weight = call.optional_input("q_norm_weight");
-  const Tensor& k_norm_weight = call.optional_input("k_norm_weight");
-  const CacheArrays cache{k_cache, v_cache, call.optional_input("k_scale"),
-                          call.optional_input("v_scale")};
-  Binding binding(call, q);
-  binding.add_output(call.output("out"));
-  binding.add_cache(cache, k, v, slots);
-  const int pairs = binding.add_tables(cos, sin, positions);
-  for (const Tensor* table : {&cos, &sin}) {
+void rope_append_kv(Call& call, const RopeAppendKvArgs& a) {
+  Binding binding(call, a.q.dtype(kActivations).rank_between(3, 3, "[N, Hq, D]"));
+  binding.add_output(a.out);
+  binding.add_cache(CacheArgs::of(a), a.k, a.v, a.slots);
+  const int pairs = binding.add_tables(a.cos, a.sin, a.positions);
+  for (const Tensor* table : {&a.cos, &a.sin}) {
     if (table->rank() == 3)
-      table->broadcasts_to(Shape(k.leading_shape(), {pairs}), "it serves k too");
+      table->broadcasts_to(Shape(a.k.leading_shape(), {pairs}), "it serves k too");
   }
-  binding.add_stream(q, HeadStream::kArray, q_norm_weight, pairs);
-  binding.add_stream(k, HeadStream::kKeys, k_norm_weight, pairs);
-  binding.add_stream(v, HeadStream::kValues, call.absent(""), 0);
-  binding.read_options();
+  binding.add_stream(a.q, HeadStream::kArray, a.q_norm_weight, pairs);
+  binding.add_stream(a.k, HeadStream::kKeys, a.k_norm_weight, pairs);
+  binding.add_stream(a.v, HeadStream::kValues, Tensor::absent(), 0);
+  binding.add_options(a);
   binding.run();
 }
 

@@ -12,29 +12,18 @@ namespace {
 
 using Params = TimestepParams;
 
-constexpr int kThreads = 128, kEarlyThreads = 256;
+constexpr int kThreads = 128;
 
-/// `read(Tag<T>)` gives the timestep in its own type.
-template <class Read>
-TK_DEVICE double widen_timestep(DType dtype, Read read) {
-  if (__builtin_expect(dtype == DType::kFloat32, 1)) return read(Tag<float>{});
-  switch (dtype) {  // clang-format off
+TK_DEVICE double load_timestep(const Row& t) {
+  const auto read = [&]<class T>(Tag<T>) { return *reinterpret_cast<T*>(t.data); };
+  if (__builtin_expect(t.dtype == DType::kFloat32, 1)) return read(Tag<float>{});
+  switch (t.dtype) {  // clang-format off
     case DType::kFloat16: return cast<float>(read(Tag<float16>{}));
     case DType::kBFloat16: return cast<float>(read(Tag<bfloat16>{}));
     case DType::kFloat8E4M3: return cast<float>(read(Tag<float8_e4m3>{}));
     case DType::kFloat8E5M2: return cast<float>(read(Tag<float8_e5m2>{}));
-    default: return with_integer_or_double(dtype, [&](auto tag) { return double(read(tag)); });
+    default: return with_integer_or_double(t.dtype, [&](auto tag) { return double(read(tag)); });
   }  // clang-format on
-}
-
-TK_DEVICE double load_timestep(const Row& t) {
-  return widen_timestep(t.dtype, [&]<class T>(Tag<T>) { return *reinterpret_cast<T*>(t.data); });
-}
-
-TK_DEVICE double timestep_from_bits(uint64 bits, DType dtype) {
-  return widen_timestep(dtype, [&]<class T>(Tag<T>) {
-    return bit_cast<Array<T, sizeof(bits) / sizeof(T)>>(bits)[0];
-  });
 }
 
 template <int N>
@@ -44,19 +33,6 @@ TK_DEVICE Array<double, N> frequencies_from(const Params& p, int64_t first) {
   for (int i = 0; i < N; ++i) frequency[i] = p.frequency(first + i);
   return frequency;
 }
-
-template <int N>
-struct Waves {
-  Array<float, N> sines, cosines;
-
-  TK_DEVICE Waves(double t, const Array<double, N>& frequency) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const double half_turns = t * frequency[i];
-      sincospif(float(fma(-2.0, rint(0.5 * half_turns), half_turns)), &sines[i], &cosines[i]);
-    }
-  }
-};
 
 template <int N>
 TK_DEVICE void store_floats(const Row& row, int64_t column, const Array<float, N>& values) {
@@ -70,7 +46,12 @@ TK_DEVICE void store_floats(const Row& row, int64_t column, const Array<float, N
 template <int N>
 TK_DEVICE void embed(const Params& p, const Row& out, int64_t first, double t,
                      const Array<double, N>& frequency) {
-  const auto [sines, cosines] = Waves(t, frequency);
+  Array<float, N> sines, cosines;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const double half_turns = t * frequency[i];
+    sincospif(float(fma(-2.0, rint(0.5 * half_turns), half_turns)), &sines[i], &cosines[i]);
+  }
   if (first < p.half) {
     store_floats(out, p.sin_column + first, sines);
     store_floats(out, p.cos_column + first, cosines);
@@ -111,46 +92,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// For calls that take little longer than a launch: a thread has one vector of frequencies of one
-// row. It computes them before the wait, for the timestep that it finds then, and again only if the
-// previous kernel has changed that. Both loads bypass L1, where the second would find the first.
-template <class Bits>
-__global__ void __launch_bounds__(kEarlyThreads)
-    early_kernel(const __grid_constant__ Params p, Divisor row_threads) {
-  release_next_kernel();
-  const int index = blockIdx.x * kEarlyThreads + threadIdx.x, row = row_threads.divide(index);
-  if (row >= p.rows.count) return;
-  const int first = (index - row * row_threads.value) * Mixed::kSize;
-  const CompactIndex at = p.rows.locate_compact(row);
-  const Row out = p.out[at];
-  const auto* t = reinterpret_cast<const Bits*>(p.t[at].data);
+}  // namespace
 
-  const Bits guess = load<1, Cache::kL2Only>(t)[0];
-  const auto frequency = frequencies_from<Mixed::kSize>(p, first);
-  const Waves guessed(timestep_from_bits(guess, p.t.dtype), frequency);
-  const Raw sines = Mixed::narrow(guessed.sines, out.dtype),
-            cosines = Mixed::narrow(guessed.cosines, out.dtype);
-  wait_for_previous_kernel();
-  const Bits bits = load<1, Cache::kL2Only>(t)[0];
-  Mixed::put(out, p.sin_column + first, sines);
-  Mixed::put(out, p.cos_column + first, cosines);
-  if (__builtin_expect(bits != guess, 0))
-    embed(p, out, first, timestep_from_bits(bits, p.t.dtype), frequency);
-}
-
-void run_early(const Params& p, const Launcher& launcher) {
-  const int size = p.t_size, row_threads = p.half / Mixed::kSize;
-  launcher.launch(
-      size == 1   ? early_kernel<uint8>
-      : size == 2 ? early_kernel<uint16>
-      : size == 4 ? early_kernel<uint32>
-                  : early_kernel<uint64>,
-      {ceil_div<int64_t>(p.rows.count * row_threads, kEarlyThreads), kEarlyThreads},
-      [&] { return concat("early<", 8 * size, " bits>"); }, p, Divisor::of(row_threads));
-}
-
-void run_looping(const Params& p, bool has_vectors, const Launcher& launcher) {
+template <>
+void run(const Params& p, const Launcher& launcher) {
   const Device& device = launcher.device();
+  const bool has_vectors = p.half % 4 == 0 && hold_vectors(4, p.out);
   const int64_t wave = int64_t(device.multiprocessors) * device.threads_per_multiprocessor / 4;
   // A small call is decided by one thread's latency, so it spreads as thinly as it can.
   const bool is_wide = p.rows.count * p.half > wave && has_vectors;
@@ -165,21 +112,6 @@ void run_looping(const Params& p, bool has_vectors, const Launcher& launcher) {
       {row_blocks * column_blocks, threads, rows_per_block},
       [&] { return is_wide ? "embedding<4>" : "embedding<1>"; }, p, Divisor::of(column_blocks),
       row_blocks * rows_per_block);
-}
-
-}  // namespace
-
-template <>
-void run(const Params& p, const Launcher& launcher) {
-  const Device& device = launcher.device();
-  const bool has_vectors = p.half % Mixed::kSize == 0 && hold_vectors(Mixed::kSize, p.out);
-  // In a larger call, frequencies for every row cost more than working early saves.
-  const bool is_small = p.rows.count * p.half / Mixed::kSize <= device.resident_threads() / 2;
-  if (device.has_dependent_launch() && is_small && has_vectors && p.rows.width % 2 == 0 &&
-      p.rows.is_compact()) {
-    return run_early(p, launcher);
-  }
-  run_looping(p, has_vectors, launcher);
 }
 
 }  // namespace tvm_kernels::cuda

@@ -12,7 +12,6 @@ namespace tvm_kernels {
 struct TimestepParams {
   RowSpace rows;
   Rows t, out;
-  int t_size;          ///< Of an element, in bytes.
   int64_t half;        ///< The number of frequencies.
   int64_t sin_column;  ///< Where the sines start: 0 or `half`.
   int64_t cos_column;

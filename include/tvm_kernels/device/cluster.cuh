@@ -64,16 +64,29 @@ class Mailbox {
 
   /// Waits until the expected bytes are here and visible.
   TK_DEVICE void wait() const {
+    // Other blocks sent them, so the wait acquires at the cluster's scope. Where PTX can restrict
+    // that to shared memory, it spares L1 from being emptied.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define TK_MAILBOX_ORDER "relaxed"
+#define TK_MAILBOX_FENCE "fence.acquire.sync_restrict::shared::cluster.cluster;"
+#else
+#define TK_MAILBOX_ORDER "acquire"
+#define TK_MAILBOX_FENCE ""
+#endif
     uint32 done;
     do {
       asm volatile(
           "{ .reg .pred done;\n"
-          "mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;\n"
+          "mbarrier.try_wait.parity." TK_MAILBOX_ORDER
+          ".cluster.shared::cta.b64 done, [%1], 0;\n"
           "selp.u32 %0, 1, 0, done; }"
           : "=r"(done)
           : "r"(shared_address(&barrier_))
           : "memory");
     } while (!done);
+    asm volatile(TK_MAILBOX_FENCE ::: "memory");
+#undef TK_MAILBOX_ORDER
+#undef TK_MAILBOX_FENCE
   }
 
  private:

@@ -1,4 +1,4 @@
-// The scratch memory of decode attention. It follows from shapes alone, on every device.
+// The scratch memory of attention. It follows from shapes alone, on every device.
 //
 // A long sequence is cut into pieces along its keys. Each piece leaves a partial result in a slot:
 // a normalised output and an lse for every query row. The slots of a sequence are then merged.

@@ -1,9 +1,10 @@
 // The kernel that merges the pieces of each sequence, in a fixed order.
-#pragma once
+#include "attention/merge.cuh"
 
-#include "ops/decode_attention/results.cuh"
+#include "attention/results.cuh"
 
 namespace tvm_kernels::cuda {
+namespace {
 
 constexpr int kMergeThreads = 128;
 
@@ -21,7 +22,7 @@ struct MergePlan {
 
 /// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so
 /// the lengths and other inputs are final, and the next kernel may start at once.
-static __global__ void __launch_bounds__(kMergeThreads)
+__global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const __grid_constant__ AttentionParams p,
                  const __grid_constant__ MergePlan plan) {
   constexpr int kInFlight = Merger::kBatch;
@@ -74,6 +75,25 @@ static __global__ void __launch_bounds__(kMergeThreads)
     if (first_piece == 0 && start + lane_index() < end) target.store(merger.result());
   }
   wait_for_previous_kernel();  // So that this kernel's end implies that one's.
+}
+
+}  // namespace
+
+void launch_merge(const AttentionParams& p, const SchedulePlan& schedule,
+                  const Launcher& launcher) {
+  if (!schedule.merges) return;
+  const int row_vectors = p.kv.head_size / 8;
+  const bool by_length = schedule.cut == Cut::kByLength;
+  const int lanes_log2 = by_length ? fixed_lanes_log2(p.layout) : 0;
+  const int64_t jobs = by_length ? p.batch : schedule.shares.value;
+  // Few enough blocks to be resident beside the kernels before and after.
+  const int64_t most = launcher.device().multiprocessors * (by_length && p.batch >= 8 ? 4 : 2);
+  const int blocks = std::clamp<int64_t>(
+      most / jobs, 1,
+      ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads));
+  const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors),
+                       Divisor::of(p.rows)};
+  launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,20 +1,15 @@
-#include "cuda/runtime.h"
-
+// What the driver and each device offer.
 #include <atomic>
 #include <mutex>
-#include <set>
 
-#include "cuda/status.cuh"
+#include "cuda/probe.h"
+#include "cuda/runtime.h"
+#include "cuda/status.h"
 
 namespace tvm_kernels::cuda {
 namespace {
 
 constexpr int kMaxDevices = 64;
-// 48 KB, less what a kernel declares for itself.
-constexpr int kSharedBytesWithoutAsking = 47 * 1024;
-
-// Compiled as every other kernel is, so it shows which code a device gets, if any.
-__global__ void probe_kernel() {}
 
 std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
 
@@ -32,7 +27,7 @@ int architecture_of(int id) {
 int code_architecture(int id) {
   const DeviceGuard guard(id);
   cudaFuncAttributes attributes;
-  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel());
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction ||
       status == cudaErrorUnsupportedPtxVersion || status == cudaErrorJitCompilationDisabled) {
     cudaGetLastError();
@@ -46,12 +41,23 @@ int code_architecture(int id) {
   return attributes.ptxVersion;
 }
 
+bool loads_sm90_code(int id) {
+  if constexpr (kHasSm90Code) {
+    const DeviceGuard guard(id);
+    cudaFuncAttributes attributes;
+    if (architecture_of(id) != 90) return false;
+    if (cudaFuncGetAttributes(&attributes, probe_kernel_sm90()) == cudaSuccess) return true;
+    cudaGetLastError();
+  }
+  return false;
+}
+
 // A cluster lies within one group of multiprocessors, and the groups differ in size.
 void count_clusters(int id, Device& device) {
   device.clusters[0] = device.multiprocessors;
   if (!device.has_clusters()) return;
   const DeviceGuard guard(id);
-  check(cudaFuncSetAttribute(probe_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+  check(cudaFuncSetAttribute(probe_kernel(), cudaFuncAttributeMaxDynamicSharedMemorySize,
                              device.shared_bytes_per_block),
         "query the device");
   for (int log2 = 1; log2 <= Device::kMaxClusterLog2; ++log2) {
@@ -63,7 +69,7 @@ void count_clusters(int id, Device& device) {
                                     .attrs = &cluster,
                                     .numAttrs = 1};
     // A device that has no room for such a cluster keeps its count of 0.
-    if (cudaOccupancyMaxActiveClusters(&device.clusters[log2], probe_kernel, &config))
+    if (cudaOccupancyMaxActiveClusters(&device.clusters[log2], probe_kernel(), &config))
       cudaGetLastError();
   }
 }
@@ -110,8 +116,10 @@ const Device& require_device(int id) {
   if (!known[id]) {
     devices[id] = {attribute(cudaDevAttrMultiProcessorCount, id),
                    attribute(cudaDevAttrMaxThreadsPerMultiProcessor, id),
-                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id), architecture_of(id),
-                   code_architecture(id)};
+                   attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id),
+                   architecture_of(id),
+                   code_architecture(id),
+                   loads_sm90_code(id)};
     count_clusters(id, devices[id]);
     known[id].store(true, std::memory_order_release);
   }
@@ -124,85 +132,7 @@ std::string describe_device(int id) {
   check(cudaGetDeviceProperties(&properties, id), "query the device");
   return concat(properties.name, ", sm_", architecture_of(id), ", ", device.multiprocessors,
                 " multiprocessors, ", properties.totalGlobalMem >> 20, " MiB, running code for sm_",
-                device.code_architecture);
-}
-
-DeviceGuard::DeviceGuard(int id) : id_(id), previous_(0) {
-  static const bool has_choice = device_count() > 1;
-  if (has_choice) check(cudaGetDevice(&previous_), "find the current device");
-  if (previous_ != id_) check(cudaSetDevice(id_), "switch to the arrays' device");
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (previous_ != id_) cudaSetDevice(previous_);
-}
-
-Launcher::Launcher(int device_id, void* stream, std::string* explanation)
-    : device_(require_device(device_id)),
-      device_id_(device_id),
-      guard_(device_id),
-      stream_(stream),
-      explanation_(explanation) {}
-
-void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args) const {
-  if (shape.blocks > INT32_MAX) value_error("the arrays need more than 2^31 - 1 blocks");
-  allow_shared_memory(kernel, device_id_, shape.shared_bytes);
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(shape.blocks);
-  config.blockDim = dim3(shape.threads_x, shape.threads_y, shape.threads_z);
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(stream_);
-  config.attrs = attributes;
-  if (device_.has_dependent_launch()) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster > 1) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  }
-  check(cudaLaunchKernelExC(&config, kernel, args), "launch the kernel");
-}
-
-void allow_shared_memory(const void* kernel, int id, int bytes) {
-  if (bytes <= kSharedBytesWithoutAsking) return;
-  static thread_local std::set<std::pair<const void*, int>> allowed;
-  if (allowed.contains({kernel, id})) return;
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, kernel), "load the kernel");
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                           require_device(id).shared_bytes_per_block - attributes.sharedSizeBytes),
-      "raise the limit on shared memory");
-  allowed.insert({kernel, id});
-}
-
-void Launcher::explain(const std::string& variant, const LaunchShape& shape) const {
-  *explanation_ +=
-      concat(explanation_->empty() ? "" : "; ", "cuda sm_", device_.code_architecture, " ", variant,
-             ", grid ", shape.blocks, ", block ", shape.threads_x, "x", shape.threads_y);
-  if (shape.threads_z > 1) *explanation_ += concat("x", shape.threads_z);
-  if (shape.cluster > 1) *explanation_ += concat(", cluster ", shape.cluster);
-  if (shape.shared_bytes > 0) *explanation_ += concat(", ", shape.shared_bytes, " shared bytes");
-  if (device_.has_dependent_launch()) *explanation_ += ", dependent launch";
-}
-
-void* allocate(int id, size_t bytes) {
-  require_device(id);
-  const DeviceGuard guard(id);
-  void* data = nullptr;
-  const cudaError_t status = cudaMalloc(&data, bytes);
-  if (status != cudaErrorMemoryAllocation) check(status, "allocate a result");
-  return data;
-}
-
-void release(void* data) { cudaFree(data); }
-
-void copy(int id, void* stream, void* to, const void* from, size_t bytes) {
-  const DeviceGuard guard(id);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)),
-        "copy");
+                device.code_architecture, device.has_wgmma() ? " and sm_90a" : "");
 }
 
 }  // namespace tvm_kernels::cuda

@@ -8,7 +8,9 @@
 
 #include <tvm_kernels/device/dependency.cuh>
 
-#include "ops/decode_attention/params.h"
+#include <bit>
+
+#include "attention/params.h"
 
 namespace tvm_kernels::cuda {
 

@@ -1,7 +1,7 @@
 // Turns the CUDA runtime's results into errors.
 #pragma once
 
-#include <cuda_runtime.h>
+#include <cuda_runtime_api.h>
 
 #include "core/common.h"
 

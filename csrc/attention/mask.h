@@ -1,27 +1,11 @@
-// A KV head serves `rows` query rows: row r is draft token r / group, and head r % group of its
-// group. Logits and lse are in base 2 until they are stored.
+// Which keys each query of a sequence sees: lengths, padding, windows and trees of drafts.
 #pragma once
 
 #include <algorithm>
 
 #include "core/kv_cache.h"
-#include "cpu/runtime.h"
-#include "ops/decode_attention/scratch.h"
 
 namespace tvm_kernels {
-
-constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
-
-/// An array of [B, T, Hq] rows.
-struct HeadRows : Row {
-  int64_t sequence_stride, draft_stride, head_stride;
-
-  /// Whether rows of 16-bit elements can move in words of `bytes`.
-  bool is_aligned(int bytes) const {
-    return step == 2 &&
-           ((uintptr_t(data) | sequence_stride | draft_stride | head_stride) & (bytes - 1)) == 0;
-  }
-};
 
 /// What one sequence attends to.
 struct Sequence {
@@ -35,43 +19,13 @@ struct Sequence {
   TK_INLINE int prefix() const { return end - drafts; }
 };
 
-struct AttentionParams {
-  PagedKv kv;
-  HeadRows q, out, lse;
-  Row page_table;  ///< The first sequence's pages.
-  int64_t page_table_stride;
-  Row seq_lens, seq_starts, q_lens, sinks;
+struct AttentionMask {
+  Row seq_lens, seq_starts, q_lens;
   Row draft_mask;  ///< Its first row.
   int64_t mask_sequence_stride, mask_row_stride;
-  int batch, drafts, rows;
-  Divisor group;
+  int drafts;
   int capacity;  ///< The longest sequence that the page table can describe.
   int window;    ///< 0 for none.
-  float scale, softcap, inverse_out_scale;
-  bool batch_invariant;
-  bool has_packed_out;  ///< Of a 16-bit dtype, in aligned rows.
-  ScratchLayout layout;
-  char* scratch;
-
-  TK_INLINE int draft_of(int row) const { return group.divide(row); }
-  TK_INLINE int query_head(int head, int row) const {
-    return (head - draft_of(row)) * group.value + row;
-  }
-  TK_INLINE Row row_of(const HeadRows& array, int sequence, int head, int row) const {
-    return {array.data + uint32_t(sequence) * array.sequence_stride +
-                uint32_t(draft_of(row)) * array.draft_stride +
-                uint32_t(query_head(head, row)) * array.head_stride,
-            array.step, array.dtype};
-  }
-  TK_INLINE Row pages_of(int sequence) const {
-    return {page_table.data + sequence * page_table_stride, page_table.step, page_table.dtype};
-  }
-
-  /// What multiplies q . k: it gives the logit, or with a soft cap the argument of tanh.
-  TK_INLINE float logit_factor(int head) const {
-    const float factor = scale * kv.k.scale_of(head);
-    return softcap > 0 ? factor / softcap : factor * kLog2E;
-  }
 
   /// With a draft mask and a window, `first` may be too early: see `first_seen`.
   TK_INLINE Sequence sequence(int b) const {
@@ -134,12 +88,6 @@ struct AttentionParams {
     return {window ? std::max(s.start, s.end - window) : s.start,
             s.prefix() + (draft_mask || s.end == 0 ? 0 : 1)};
   }
-
-  cpu::Work cpu_work(int64_t tokens) const {
-    return {std::max<int64_t>(tokens / 64, batch) * kv.heads,
-            int64_t(rows + 4) * 16 * kv.head_size};
-  }
-  cpu::Work cpu_work() const { return cpu_work(int64_t(batch) * capacity); }
 };
 
 }  // namespace tvm_kernels

@@ -2,7 +2,7 @@
 // copies of its multiprocessor, so one per tile would stall the stream.
 #pragma once
 
-#include "ops/decode_attention/schedule.cuh"
+#include "attention/schedule.cuh"
 
 namespace tvm_kernels::cuda {
 

@@ -1,6 +1,6 @@
 #include "cuda/user_kernel.h"
 
-#include "cuda/status.cuh"
+#include "cuda/status.h"
 
 namespace tvm_kernels::cuda {
 

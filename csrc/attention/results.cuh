@@ -4,9 +4,9 @@
 #include <tvm_kernels/device/math.cuh>
 #include <tvm_kernels/device/reduce.cuh>
 
+#include "attention/schedule.cuh"
 #include "cuda/quantize.cuh"
 #include "cuda/row_access.cuh"
-#include "ops/decode_attention/schedule.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -69,16 +69,15 @@ class FinalVector {
                  ? reinterpret_cast<float*>(p.row_of(p.lse, sequence, head, row).data)
                  : nullptr),
         factor_(p.kv.v.scale_of(head) * p.inverse_out_scale),
-        sink_(p.sinks ? kLog2E * load_float(p.sinks.address(p.query_head(head, row)), p.sinks.dtype)
-                      : 0) {}
+        sink_(p.sinks ? load_float(p.sinks.address(p.query_head(head, row)), p.sinks.dtype) : 0) {}
 
-  TK_DEVICE void store(Attended result) const {
-    float factor = factor_;
-    if (p_.sinks && result.lse != -INFINITY) {
-      const float top = Max{}(sink_, result.lse), own = fast_exp2(result.lse - top);
-      const float total = own + fast_exp2(sink_ - top);
-      factor *= own * fast_reciprocal(total);
-      result.lse = top + log2f(total);
+  TK_DEVICE void store(const Attended& result) const {
+    float factor = factor_, lse = result.lse * kLn2;
+    if (__builtin_expect(p_.sinks && lse != -INFINITY, 0)) {
+      const WithSink joined(
+          lse, sink_, [](float x) { return fast_exp2(x); },
+          [](float x) { return fast_reciprocal(x); });
+      factor *= joined.keys_share, lse = joined.lse;
     }
     const Row out{out_, p_.out.step, p_.out.dtype};
     const Array<float, 8> values = result.values * factor;
@@ -90,7 +89,7 @@ class FinalVector {
     } else {
       Strided{8}.store(out, 0, values);
     }
-    if (lse_) *lse_ = result.lse * kLn2;
+    if (lse_) *lse_ = lse;
   }
 
  private:

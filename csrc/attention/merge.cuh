@@ -1,0 +1,12 @@
+// The second launch of attention whose sequences were cut.
+#pragma once
+
+#include "attention/schedule.cuh"
+#include "cuda/runtime.h"
+
+namespace tvm_kernels::cuda {
+
+/// Merges the pieces that a kernel with this schedule left in the scratch memory, if it leaves any.
+void launch_merge(const AttentionParams& p, const SchedulePlan& schedule, const Launcher& launcher);
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,45 @@
+// The soft cap and the sinks, for both back ends. Either may be near float32's largest value, where
+// base 2 would overflow, so both are applied in natural units.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+
+#include "core/common.h"
+
+namespace tvm_kernels {
+
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
+
+struct SoftCap {
+  float limit;  ///< 0 for none.
+  float inverse;
+
+  TK_INLINE explicit operator bool() const { return limit > 0; }
+
+  /// Takes natural logits, and gives them in base 2.
+  template <class V, class Tanh>
+  TK_INLINE V apply(V logits, Tanh tanh) const {
+    return tanh(logits * inverse) * limit * kLog2E;
+  }
+  TK_INLINE float apply(float logit) const {
+    return apply(logit, [](float x) { return tanhf(x); });
+  }
+};
+
+/// A softmax's denominator, once a sink has joined its keys.
+struct WithSink {
+  /// Both are natural. A sink of +inf leaves a finite lse, which no merge takes for an empty part.
+  template <class Exp2, class Reciprocal>
+  TK_INLINE WithSink(float keys_lse, float sink, Exp2 exp2, Reciprocal reciprocal) {
+    if (sink > FLT_MAX) sink = FLT_MAX;
+    const float top = fmaxf(keys_lse, sink), own = exp2((keys_lse - top) * kLog2E);
+    const float total = own + exp2((sink - top) * kLog2E);
+    keys_share = own * reciprocal(total);
+    lse = top + log2f(total) * kLn2;
+  }
+
+  float keys_share, lse;
+};
+
+}  // namespace tvm_kernels

@@ -1,0 +1,56 @@
+"""The interface that users can rely on, a line for each part. `./run generate` runs this, to record
+what is new under the last heading of tests/package/interface.txt."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from generate import ROOT, c_arguments
+
+import tvm_kernels as tk
+from tvm_kernels._operator import OPERATORS
+
+RECORD = ROOT / "tests/package/interface.txt"
+UNRELEASED = "# Not yet released. `./run generate` writes these.\n"
+
+
+def _signature(name: str, value: Any) -> str:
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def c_functions() -> list[str]:
+    header = (ROOT / "include/tvm_kernels/abi.h").read_text()
+    return sorted(re.findall(r"^TvmKernelsFunction (\w+);", header, re.MULTILINE))
+
+
+def lines() -> Iterator[str]:
+    for name in sorted(tk.__all__):
+        value = getattr(tk, name)
+        yield name if value in (tk.CompileError, tk.Kernel) else _signature(name, value)
+    yield _signature("Kernel.__call__", tk.Kernel.__call__)
+    for name in tk.nn.__all__:
+        yield _signature(f"nn.{name}.forward", getattr(tk.nn, name).forward)
+    for library in tk.integrations.__all__:
+        yield _signature(f"integrations.{library}.patch", getattr(tk.integrations, library).patch)
+    patch = tk.integrations.diffusers.Patch()
+    for name in sorted(name for name in dir(patch) if not name.startswith("_")):
+        value = getattr(patch, name)
+        yield _signature(f"Patch.{name}", value) if callable(value) else f"Patch.{name}"
+    yield from c_functions()
+    for name, op in sorted(OPERATORS.items()):
+        yield f"__tvm_ffi_{name}: {c_arguments(op)}"
+        packet = getattr(torch.ops.tvm_kernels, name)
+        yield from (str(getattr(packet, each)._schema) for each in sorted(packet.overloads()))
+
+
+def record() -> str:
+    released = RECORD.read_text().partition(UNRELEASED)[0]
+    new = [f"{line}\n" for line in lines() if line not in released.splitlines()]
+    return "".join([released, UNRELEASED, *new])
+
+
+if __name__ == "__main__":
+    RECORD.write_text(record())

@@ -1,0 +1,66 @@
+"""An argument of an exported function, and the rules that size its results."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+#: An array of any framework.
+Array: TypeAlias = Any
+
+#: A result's shape and dtype name. None stands for that of the operator's first array.
+Layout: TypeAlias = tuple[Sequence[int] | None, str | None]
+
+#: Gives a result's Layout from the arguments that it names. It must not raise when they are wrong:
+#: the library refuses those, with a better message.
+Rule: TypeAlias = Callable[..., Layout]
+
+
+def like_first() -> Layout:
+    """The rule of a result with the shape and dtype of the first array."""
+    return None, None
+
+
+class Unwanted:
+    """In place of an output buffer: an optional result that was not asked for. None allocates."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The texts that an option accepts, and their enum in C++. Saved JAX programs hold a text's
+    position, so a new one goes last."""
+
+    enum: str
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class DTypes:
+    """The dtypes that an option accepts, by name. A new one goes last, as in a Choice."""
+
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    role: Literal["input", "output", "scratch", "option"]
+    is_optional: bool = False
+    #: The ABI version that added it.
+    since: int = 1
+    #: Of an input: it is written in place.
+    is_updated: bool = False
+    #: Of an output, or the scratch memory.
+    rule: Rule = like_first
+    #: Of an option: float, int, bool or str.
+    kind: type = str
+    accepted: Choice | DTypes | None = None
+    default: Any = None
+    #: Of an option: the input in whose place it is given.
+    stands_for: str | None = None
+
+
+def size_or(value: Any, fallback: int) -> Any:
+    """For rules: `value` if it can be the size of an axis."""
+    is_integer = isinstance(value, numbers.Integral) or type(value).__name__ == "SymInt"
+    return value if is_integer and value >= 0 else fallback

@@ -1,0 +1,81 @@
+"""Reads the exported function's arguments off a declaration."""
+
+import inspect
+import typing
+from collections.abc import Iterator, Sequence
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union
+
+from .._arguments import Argument, Choice, DTypes, Rule
+from .annotations import Input, OnlyInPython, Result, Since
+
+
+def is_union(annotation: Any) -> bool:
+    return typing.get_origin(annotation) in (Union, UnionType)
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """The types and the marks in an annotation."""
+    if is_union(annotation) or typing.get_origin(annotation) is Annotated:
+        for part in typing.get_args(annotation):
+            yield from _parts(part)
+    else:
+        yield annotation
+
+
+class Declaration:
+    def __init__(
+        self,
+        function: Any,
+        since: int,
+        results: Sequence[Result],
+        scratch: Rule | None,
+        first_options: list[str],
+    ) -> None:
+        self.function, self.results, self.signature = function, results, inspect.signature(function)
+        self._input_axes: dict[str, int] = {}
+        buffers = {"out", *(result.name for result in results)}
+        given = [
+            argument
+            for parameter in self.signature.parameters.values()
+            if parameter.name not in buffers
+            for argument in self._read(parameter, since)
+        ]
+        outputs = [
+            Argument(r.name, "output", r.when is not None, r.since or since, rule=r.rule)
+            for r in results
+        ]
+        if scratch:
+            outputs.append(Argument("scratch", "scratch", since=since, rule=scratch))
+        options = {a.name: a for a in given if a.role == "option"}
+        options = {name: options[name] for name in first_options} | options
+        inputs = [a for a in given if a.role == "input"]
+        self.arguments = sorted([*inputs, *outputs, *options.values()], key=lambda a: a.since)
+
+        self.row_axes = None
+        if (first := self._input_axes.get(inputs[0].name)) is not None:
+            of_results = {r.name: first if r.row_axes is None else r.row_axes for r in results}
+            self.row_axes = self._input_axes | of_results
+
+    def _read(self, parameter: inspect.Parameter, since: int) -> Iterator[Argument]:
+        name, parts = parameter.name, list(_parts(parameter.annotation))
+        marks = {type(part): part for part in parts}
+        since = marks[Since].version if Since in marks else since
+        is_optional = NoneType in parts
+        default = None if parameter.default is parameter.empty else parameter.default
+        if array := marks.get(Input):
+            if array.row_axes is not None:
+                self._input_axes[name] = array.row_axes
+            is_optional |= array.takes_number
+            yield Argument(name, "input", is_optional, since, array.is_updated)
+            if array.takes_number:
+                yield Argument(f"{name}_value", "option", True, since, kind=float, stands_for=name)
+        elif accepted := marks.get(DTypes):  # Its default may follow from `out`, in C.
+            yield Argument(name, "option", True, since, accepted=accepted)
+        elif OnlyInPython not in parts:
+            kind, accepted = parts[0], marks.get(Choice)
+            if kind not in (float, int, bool) and accepted is None:
+                raise TypeError(f"{self.function.__name__}: {name} is no input and no option")
+            yield Argument(
+                name, "option", is_optional, since, kind=kind, accepted=accepted, default=default
+            )
