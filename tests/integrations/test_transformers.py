@@ -1,6 +1,6 @@
-"""Small random configurations of the real classes."""
-
+import contextlib
 import copy
+import functools
 import pickle
 
 import pytest
@@ -9,39 +9,11 @@ from harness import assert_traces_without_sys_modules
 import tvm_kernels as tk
 
 DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
-SIZES = {"hidden_size": 64, "intermediate_size": 88, "num_hidden_layers": 2, "vocab_size": 99}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 
 # Gemma 2 has no "sdpa".
 every_decoder = pytest.mark.parametrize(
     ("family", "attention"), [(f, a) for f in DECODERS for a in ("eager", "sdpa")][:-1]
 )
-
-
-@pytest.fixture
-def build(module, torch, torch_host):
-    transformers = module("transformers")
-
-    def build(family, attention="eager"):
-        tokens = {"pad_token_id": 0, "eos_token_id": None, "attn_implementation": attention}
-        if family == "T5":
-            sizes = {"d_model": 64, "d_ff": 88, "d_kv": 16, "num_layers": 2, "vocab_size": 99}
-            config = transformers.T5Config(
-                **sizes, **tokens, feed_forward_proj="gated-gelu", decoder_start_token_id=0
-            )
-            model = transformers.T5ForConditionalGeneration(config)
-        else:
-            extra = {"sliding_window": 7} if family in ("Mistral", "Gemma2") else {}
-            extra |= {"attn_logit_softcapping": 1.0} if family == "Gemma2" else {}
-            config = getattr(transformers, f"{family}Config")(
-                **SIZES, **HEADS, **tokens, **extra, initializer_range=0.3
-            )
-            model = getattr(transformers, f"{family}ForCausalLM")(config)
-        for name, parameter in model.named_parameters():
-            parameter += torch.randn_like(parameter) / 4 * ("norm" in name)
-        return model.to(torch_host.device).eval()
-
-    return build
 
 
 def generate(torch, model, padding, **options):
@@ -114,7 +86,7 @@ def test_a_base_model(torch, build, launches, family, attention):
     before = model(token).last_hidden_state
     tk.integrations.transformers.patch(model)
     torch.testing.assert_close(model(token).last_hidden_state, before, rtol=0, atol=2e-4)
-    assert attention == "eager" or launches["decode_attention"] == 2
+    assert launches["decode_attention"] == 2
 
 
 def test_a_mask_with_a_bias_is_honoured(torch, build, launches):
@@ -136,12 +108,14 @@ def test_only_this_instance_changes_until_undone(torch, build, launches):
     model = build("Qwen3", "sdpa")
     config, state, twin = model.config, copy.deepcopy(model.state_dict()), type(model)(model.config)
     with tk.integrations.transformers.patch(model):
-        assert tk.integrations.transformers.patch(model).replaced == {}
+        with pytest.warns(UserWarning, match="already patched"):
+            assert tk.integrations.transformers.patch(model).replaced == {}
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
         generate(torch, twin.eval(), "left")
     generate(torch, model, "left")
     assert not launches and model.config is config
     assert [set(vars(m)) for m in model.modules()] == [set(vars(m)) for m in twin.modules()]
+    assert [type(m) for m in model.modules()] == [type(m) for m in twin.modules()]
 
 
 @pytest.mark.parametrize("part", ["", "model"])
@@ -208,7 +182,10 @@ def test_a_later_hook_or_swap_of_the_activation_is_honoured(torch, build):
 def test_the_unknown_is_left_alone(torch, build, module, launches):
     transformers = module("transformers")
     gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1))
-    assert tk.integrations.transformers.patch(gpt2).replaced == {}
+    with pytest.warns(UserWarning, match="nothing in GPT2Model was replaced") as warned:
+        patch = tk.integrations.transformers.patch(gpt2)
+    assert patch.replaced == {} and warned[0].filename == __file__
+    assert patch.skipped == {"LayerNorm": 3, "GPT2Attention": 1, "GPT2MLP": 1}
     model = build("Llama", "sdpa").double()
     before = generate(torch, model, "left")
     tk.integrations.transformers.patch(model)
@@ -258,3 +235,212 @@ def test_the_prefill_uses_the_familys_current_eager_attention(
     monkeypatch.setattr(family, "eager_attention_forward", counted)
     model(torch.arange(6, device=model.device)[None])
     assert calls == [0, 1]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_attention_can_be_chosen_by_name(torch, build, launches, attention):
+    model = build("Llama", attention)
+    before = generate(torch, model, "left")
+    tk.integrations.transformers.patch(model).undo()
+    model.set_attn_implementation(f"tvm_kernels_{attention}")
+    assert_alike(torch, generate(torch, model, "left"), before)
+    assert launches == {"decode_attention": 14}
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_one_bidirectional_call_leaves_the_model_causal(torch, build, attention):
+    model = build("Llama", attention)
+    tokens = torch.arange(12, device=model.device).view(2, 6)
+
+    def run():
+        return model(tokens, is_causal=False).logits, model(tokens).logits
+
+    before, settings = run(), model.config.to_dict()
+    tk.integrations.transformers.patch(model)
+    torch.testing.assert_close(run(), before, rtol=0, atol=2e-4)
+    assert model.config.to_dict() == settings
+    assert all(m.config is model.config for m in model.modules() if hasattr(m, "config"))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_generate_batch(torch, module, build, launches, attention):
+    transformers, model = module("transformers"), build("Llama", attention)
+
+    def run():
+        results = model.generate_batch(
+            [[1, 2, 3, 4, 5], [9, 8], [7] * 11],
+            transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
+            transformers.ContinuousBatchingConfig(
+                num_blocks=8, max_batch_tokens=32, use_cuda_graph=False
+            ),
+        )
+        return {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
+
+    before, settings = run(), model.config.to_dict()
+    assert [len(tokens) for tokens in before.values()] == [4, 4, 4]
+    tk.integrations.transformers.patch(model)
+    assert run() == before and launches["rope"] > 0
+    assert model.config.to_dict() == settings
+
+
+def test_a_subclass_of_the_attention_gets_the_mask_that_it_expects(torch, build, launches):
+    model = build("Llama")
+    attention = model.model.layers[1].self_attn
+
+    class Mine(type(attention)):
+        def forward(self, *args, attention_mask, **kwargs):
+            masks.append(attention_mask)
+            return super().forward(*args, attention_mask=attention_mask, **kwargs)
+
+    attention.__class__, masks = Mine, []
+    before = generate(torch, model, "left")
+    assert tk.integrations.transformers.patch(model).replaced["rope"] == 1
+    assert_alike(torch, generate(torch, model, "left"), before)
+    torch.testing.assert_close(masks[8:], masks[:8], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reader", ["hook", "global hook", "wrapper", "parent"])
+def test_whoever_reads_eager_attentions_weights_gets_them(torch, build, reader):
+    model, weights = build("Llama"), []
+    layer = model.model.layers[1]
+    attention = layer.self_attn
+
+    def keep(module, _, result):
+        if module is attention:
+            weights.append(result[1])
+        return result
+
+    class Parent(torch.nn.Module):
+        def forward(self, **kwargs):
+            return keep(attention, (), self.inner(**kwargs))
+
+    with contextlib.ExitStack() as stack:
+        patch = tk.integrations.transformers.patch(model)
+        if reader == "hook":
+            attention.register_forward_hook(keep)
+        elif reader == "global hook":
+            stack.enter_context(torch.nn.modules.module.register_module_forward_hook(keep))
+        elif reader == "wrapper":
+            forward = attention.forward
+            attention.forward = lambda **kwargs: keep(attention, (), forward(**kwargs))
+        else:
+            layer.self_attn = Parent()
+            layer.self_attn.inner = attention
+        generate(torch, model, "left")
+        patch.undo()
+        generate(torch, model, "left")
+    torch.testing.assert_close(weights[:8], weights[8:], rtol=0, atol=2e-4)
+
+
+def test_asking_for_the_weights_once_does_not_slow_later_steps(torch, build, launches):
+    model = build("Llama")
+    tk.integrations.transformers.patch(model)
+    generate(torch, model, "left", output_attentions=True)
+    generate(torch, model, "left")
+    assert launches["decode_attention"] == 14
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_hook_may_write_into_the_mask(torch, build, launches, attention, mode):
+    model = build("Llama", attention)
+
+    def hide_a_key(_, args, kwargs):
+        mask = kwargs["attention_mask"]
+        mask[..., 5] = False if mask.dtype == torch.bool else -2.0
+
+    model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    with getattr(torch, mode)():
+        before = generate(torch, model, "left")
+        tk.integrations.transformers.patch(model)
+        assert_alike(torch, generate(torch, model, "left"), before)
+    assert launches["decode_attention"] == (7 if attention == "eager" else 14)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    "name",
+    ["apply_rotary_pos_emb", "eager_attention_forward", "create_causal_mask", "LlamaRMSNorm"],
+)
+def test_another_librarys_changes_are_honoured(torch, module, build, monkeypatch, name, when):
+    model, family = build("Llama"), module("transformers.models.llama.modeling_llama")
+    owner, name = (family.LlamaRMSNorm, "forward") if name == "LlamaRMSNorm" else (family, name)
+    original = getattr(owner, name)
+
+    @functools.wraps(original, updated=())
+    def changed(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if isinstance(result, tuple):
+            return result[0] / 2, result[1]
+        return result + torch.arange(result.shape[-1], device=result.device) / 8
+
+    if when == "before":
+        monkeypatch.setattr(owner, name, changed)
+    with tk.integrations.transformers.patch(model):
+        monkeypatch.setattr(owner, name, changed)
+        patched = generate(torch, model, "left")
+    assert_alike(torch, patched, generate(torch, model, "left"))
+
+
+def test_the_table_says_what_was_skipped_and_why(torch, build):
+    model = build("Llama")
+    first, second = model.model.layers
+    first.mlp.act_fn = torch.nn.ReLU()
+    second.input_layernorm.forward = lambda x: x
+    model.model.norm = torch.nn.LayerNorm(64)
+    model.config._attn_implementation = "flex_attention"
+    patch = tk.integrations.transformers.patch(model)
+    assert patch.skipped == {"LlamaAttention": 2, "LlamaMLP": 1, "LlamaRMSNorm": 1, "LayerNorm": 1}
+    assert str(patch).splitlines() == [
+        "replaced  rope               2",
+        "replaced  norm               3",
+        "replaced  activation         1",
+        'skipped   LlamaAttention     2  its attention is "flex_attention", not "sdpa" or "eager"',
+        "skipped   LlamaMLP           1  its activation is ReLU",
+        "skipped   LlamaRMSNorm       1  a hook has replaced its forward",
+        "skipped   LayerNorm          1  not a class that this patch knows",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "skipped"), [("Qwen3", {}), ("Gemma2", {}), ("T5", {"T5Attention": 6})]
+)
+def test_only_what_is_left_counts_as_skipped(build, recwarn, family, skipped):
+    assert tk.integrations.transformers.patch(build(family)).skipped == skipped
+    assert not [warning for warning in recwarn if "replaced" in str(warning.message)]
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_gradient_reaches_the_cache_of_a_frozen_model(torch, module, build, attention):
+    """As in prefix tuning, where neither the tokens nor the parameters need one."""
+    model = build("Llama", attention).requires_grad_(False)
+    prefix = torch.randn(2, 2, 3, 16, device=model.device, requires_grad=True)
+    token = torch.tensor([[5], [7]], device=model.device)
+
+    @torch.enable_grad()
+    def gradient():
+        cache = module("transformers").DynamicCache()
+        for layer in range(2):
+            cache.update(prefix, prefix, layer)
+        return torch.autograd.grad(model(token, None, None, cache).logits.mean(), prefix)
+
+    before = gradient()
+    tk.integrations.transformers.patch(model)
+    torch.testing.assert_close(gradient(), before)
+
+
+def test_a_dispatched_model_gets_decode_attention(torch, build, launches):
+    model, calls = build("Llama", "sdpa"), []
+
+    def hooked(module, *args, **kwargs):
+        calls.append(module)
+        return module._old_forward(*args, **kwargs)
+
+    for module in model.model.modules():  # As accelerate's `add_hook_to_module` does.
+        module._old_forward, module.forward = module.forward, functools.partial(hooked, module)
+    before, count = generate(torch, model, "left"), len(calls)
+    with tk.integrations.transformers.patch(model) as patch:
+        assert patch.replaced == {"attention": 2}
+        assert_alike(torch, generate(torch, model, "left"), before)
+    assert_alike(torch, generate(torch, model, "left"), before)
+    assert launches == {"decode_attention": 14} and len(calls) == 3 * count

@@ -7,21 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import gate_add_norm_modulate, norm_modulate, residual_gate_add
-from ._patch import serves
+from ._glue import add, add_modulate, modulate
+from ._guards import serves
 
 _FLOAT16_MAX = 65504
-
-
-def _options(norm: Any, rounding: str = "stepwise") -> dict[str, Any]:
-    kind = "layer" if isinstance(norm, torch.nn.LayerNorm) else "rms"
-    return {
-        "norm": kind,
-        "weight": norm.weight,
-        "bias": norm.bias,
-        "eps": norm.eps,
-        "rounding": rounding,
-    }
 
 
 def _is_plain(x: Any, *alike: Any) -> bool:
@@ -41,11 +30,11 @@ def ltx(
     if not _is_plain(x, temb, table, block.norm1.weight, block.norm2.weight):
         return NotImplemented
     shift, scale, gate, *late = (table + temb.unflatten(2, table.shape)).unbind(2)
-    h = norm_modulate(x, scale, shift, **_options(block.norm1))
+    h = modulate(x, scale, shift, block.norm1)
     update = block.attn1(
         hidden_states=h, encoder_hidden_states=None, image_rotary_emb=image_rotary_emb
     )
-    x = residual_gate_add(x, update, gate)
+    x = add(x, update, gate)
     update = block.attn2(
         x,
         encoder_hidden_states=encoder_hidden_states,
@@ -53,8 +42,8 @@ def ltx(
         attention_mask=encoder_attention_mask,
     )
     shift, scale, gate = late
-    h, x = gate_add_norm_modulate(x, update, None, scale, shift, **_options(block.norm2))
-    return residual_gate_add(x, block.ff(h), gate)
+    h, x = add_modulate(x, update, None, scale, shift, block.norm2)
+    return add(x, block.ff(h), gate)
 
 
 def wan(
@@ -65,16 +54,16 @@ def wan(
         return NotImplemented
     per_token = temb if temb.ndim == 4 else temb[:, None]
     shift, scale, gate, *late = (block.scale_shift_table + per_token.float()).unbind(2)
-    h = norm_modulate(x, scale, shift, **_options(block.norm1, "once"))
+    h = modulate(x, scale, shift, block.norm1, "once")
     update = block.attn1(h, None, None, rotary_emb)
     if isinstance(block.norm2, torch.nn.Identity):
-        h = x = residual_gate_add(x, update, gate)
+        h = x = add(x, update, gate)
     else:
-        h, x = gate_add_norm_modulate(x, update, gate, None, None, **_options(block.norm2, "once"))
+        h, x = add_modulate(x, update, gate, None, None, block.norm2, "once")
     update = block.attn2(h, encoder_hidden_states, None, None)
     shift, scale, gate = late
-    h, x = gate_add_norm_modulate(x, update, None, scale, shift, **_options(block.norm3, "once"))
-    return residual_gate_add(x, block.ffn(h), gate)
+    h, x = add_modulate(x, update, None, scale, shift, block.norm3, "once")
+    return add(x, block.ffn(h), gate)
 
 
 def _within_float16(x: Any) -> Any:
@@ -83,8 +72,8 @@ def _within_float16(x: Any) -> Any:
 
 def _flux_stream(x: Any, update: Any, modulation: list[Any], norm: Any, feed_forward: Any) -> Any:
     gate, shift, scale, late_gate = (values[:, None] for values in modulation)
-    h, x = gate_add_norm_modulate(x, update, gate, scale, shift, **_options(norm))
-    return residual_gate_add(x, feed_forward(h), late_gate)
+    h, x = add_modulate(x, update, gate, scale, shift, norm)
+    return add(x, feed_forward(h), late_gate)
 
 
 def flux(
@@ -131,12 +120,12 @@ def flux_single(
         hidden_states=h, image_rotary_emb=image_rotary_emb, **(joint_attention_kwargs or {})
     )
     update = block.proj_out(torch.cat([attended, hidden], dim=2))
-    x = _within_float16(residual_gate_add(x, update, gate[:, None]))
+    x = _within_float16(add(x, update, gate[:, None]))
     return x[:, :cut], x[:, cut:]
 
 
 def _modulated(module: Any, x: Any, scale: Any, shift: Any) -> Any:
-    return norm_modulate(x, scale[:, None], shift[:, None], **_options(module.norm))
+    return modulate(x, scale[:, None], shift[:, None], module.norm)
 
 
 def ada_zero(

@@ -1,84 +1,47 @@
-"""Decode attention as an implementation of transformers' attention interface.
+"""Decode attention in front of transformers' "eager" and "sdpa".
 
-There is one for each implementation that it can stand in front of. That one still does the prefill,
-and whatever `decode_attention` cannot: dropout, attention weights, and masks that add a bias.
+Those still do the prefill, and whatever `decode_attention` cannot: gradients, dropout, attention
+weights, and masks that add a bias.
 """
 
-import copy
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import decode_attention
-from ._patch import Patch, serves
+from . import _masks
+from ._guards import is_result_watched, serves
+from ._rebind import own_function
 
-IMPLEMENTATIONS = {original: f"tvm_kernels_{original}" for original in ("eager", "sdpa")}
-
-
-class RoutedConfig:
-    """A model's configuration, but for the name of its attention. All else goes to the original."""
-
-    _config: Any
-    _patch: Patch
-    _family: Any  # The Python module of the layer's class. A trace must not read `sys.modules`.
-
-    def __init__(self, config: Any, patch: Patch, family: Any) -> None:
-        self.__dict__.update(_config=config, _patch=patch, _family=family)
-
-    @property
-    def _attn_implementation(self) -> str:
-        name = self._config._attn_implementation
-        return IMPLEMENTATIONS.get(name, name) if self._patch._is_active else name
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._config, name, value)
-
-    def __repr__(self) -> str:
-        return repr(self._config)
-
-    def __deepcopy__(self, memo: dict) -> "RoutedConfig":
-        return RoutedConfig(copy.deepcopy(self._config, memo), self._patch, self._family)
-
-    def __reduce_ex__(self, protocol: object) -> tuple:
-        """A pickle holds the configuration itself."""
-        return next, (iter([self._config]),)
+IMPLEMENTATIONS = ("eager", "sdpa")
 
 
-def _mask(original: str, *args: Any, **kwargs: Any) -> Any:
-    """A decode step's mask is boolean. A float one that arrives later is thus the caller's own."""
-    mask = ALL_MASK_ATTENTION_FUNCTIONS[original](*args, **kwargs)
-    if mask is None or mask.shape[2] != 1:
-        return mask
-    mask = mask == 0 if mask.is_floating_point() else mask
-    if not torch.compiler.is_compiling():
-        mask._tvm_kernels_slots = {}  # Nothing changes this mask, so all layers can share them.
-    return mask
+def _is_decode_step(query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> bool:
+    return (
+        serves(query, key, value)
+        and query.shape[2] == 1
+        and query.shape[3] % 8 == 0
+        and query.shape[3] <= 512
+        and key.stride(3) == value.stride(3) == 1
+        and (mask is None or mask.shape[1:] == (1, 1, key.shape[2]))
+        and not options.get("dropout")
+        and options.get("position_bias") is None
+    )
 
 
-def _seen_slots(mask: Any, batch: int, heads: int) -> tuple[Any, Any]:
-    """A page table and lengths for pages of one token, so any mask works with no host check."""
-    known = {} if torch.compiler.is_compiling() else getattr(mask, "_tvm_kernels_slots", {})
-    if heads not in known:
-        seen = mask[:, 0, 0].expand(batch, -1)
-        first = torch.arange(batch, device=mask.device)[:, None] * (heads * seen.shape[1])
-        known[heads] = first + (~seen).to(torch.uint8).argsort(dim=1, stable=True), seen.sum(1)
-    return known[heads]
-
-
-def _decode(query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
+def _decode(query: Any, key: Any, value: Any, mask: Any, mark: Any, **options: Any) -> Any:
+    """Like the originals, it takes the window from the mask."""
     batch, heads, length, size = key.shape
     if mask is None:
         table, lengths = None, torch.full((batch,), length, device=key.device)
     else:
-        table, lengths = _seen_slots(mask, batch, heads)
+        table, lengths = _masks.seen_slots(mask, mark, batch, heads)
         shape = ((batch * heads - heads + 1) * length, heads, 1, size)
         key, value = (
             x.contiguous().as_strided(shape, (size, length * size, size, 1)) for x in (key, value)
@@ -88,33 +51,65 @@ def _decode(query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
     )
 
 
-def _attend(
-    original: str, module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
-) -> Any:
-    mask, size = attention_mask, query.shape[3]
-    is_boolean = mask is not None and mask.dtype == torch.bool
-    if (
-        query.shape[2] == 1
-        and serves(query, key, value)
-        and size % 8 == 0
-        and size <= 512
-        and key.stride(3) == value.stride(3) == 1
-        and (mask is None or (is_boolean and mask.shape[1:] == (1, 1, key.shape[2])))
-        and not kwargs.get("dropout")
-        and not kwargs.get("output_attentions", module.config.output_attentions)
+def _sdpa(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+    mask = attention_mask
+    if _is_decode_step(query, key, value, mask, kwargs) and (
+        mask is None or mask.dtype == torch.bool
     ):
-        # Like the original, it takes the window from the mask, and a soft cap only in eager.
-        softcap = kwargs.get("softcap") if original == "eager" else None
-        return _decode(query, key, value, mask, scale=kwargs.get("scaling"), softcap=softcap), None
-    if original != "eager":
-        return ALL_ATTENTION_FUNCTIONS[original](module, query, key, value, mask, **kwargs)
-    if is_boolean:
-        mask = query.new_zeros(mask.shape).masked_fill(~mask, torch.finfo(query.dtype).min)
-    is_routed = type(module.config) is RoutedConfig
-    family = module.config._family if is_routed else sys.modules[type(module).__module__]
-    return family.eager_attention_forward(module, query, key, value, mask, **kwargs)
+        mark = _masks.mark_of(mask)
+        return _decode(query, key, value, mask, mark, scale=kwargs.get("scaling")), None
+    return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
 
 
-for _original, _name in IMPLEMENTATIONS.items():
-    AttentionInterface.register(_name, functools.partial(_attend, _original))
-    AttentionMaskInterface.register(_name, functools.partial(_mask, _original))
+def _eager(
+    original: Callable[..., Any],
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    **kwargs: Any,
+) -> Any:
+    """`original` also returns the weights, so ours runs only where nobody can read them."""
+    mask, mark = attention_mask, _masks.mark_of(attention_mask)
+    if (
+        mark is not None
+        and _is_decode_step(query, key, value, mask, kwargs)
+        and not kwargs.get("output_attentions", module.config.output_attentions)
+        and not is_result_watched(module)
+    ):
+        options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap")}
+        return _decode(query, key, value, mask, mark, **options), None
+    return original(module, query, key, value, mask, **kwargs)
+
+
+class Attentions:
+    """Stands for `ALL_ATTENTION_FUNCTIONS` in the forward of a patched attention module."""
+
+    def __init__(self, family: Any) -> None:
+        self._family = family  # The modelling file. A trace must not read `sys.modules`.
+        self._their_eager = own_function(family, "eager_attention_forward")
+        self._our_eager = functools.partial(_eager, self._their_eager)
+
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        """`default` is the family's eager function of the time of the patch, so it is read anew."""
+        family = self._family
+        theirs = family.ALL_ATTENTION_FUNCTIONS.get_interface(name, family.eager_attention_forward)
+        if theirs is sdpa_attention_forward:
+            return _sdpa
+        return self._our_eager if theirs is self._their_eager else theirs
+
+
+def _eager_by_name(module: Any, *args: Any, **kwargs: Any) -> Any:
+    files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
+    family = next(file for file in files if hasattr(file, "eager_attention_forward"))
+    return _eager(family.eager_attention_forward, module, *args, **kwargs)
+
+
+# For `set_attn_implementation`, on a model that is not patched.
+for _name, _function in (("eager", _eager_by_name), ("sdpa", _sdpa)):
+    AttentionInterface.register(f"tvm_kernels_{_name}", _function)
+    AttentionMaskInterface.register(
+        f"tvm_kernels_{_name}",
+        functools.partial(_masks.marked, ALL_MASK_ATTENTION_FUNCTIONS[_name]),
+    )

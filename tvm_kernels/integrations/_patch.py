@@ -1,29 +1,41 @@
-"""Reversible changes to the modules of one model."""
+"""Reversible changes to the modules of one model, and the account of them."""
 
-import functools
-import types
+import collections
+import re
+import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
+from . import _swap
+from ._guards import is_from_a_host
 
-ACTIVATIONS = (torch.float16, torch.bfloat16, torch.float32)
+HOOKED = "a hook has replaced its forward"
 
 
 class Patch:
-    """What `patch` changed. As a context manager, it undoes that at the end."""
+    """What `patch` changed. As a context manager, it undoes that at the end.
+
+    `print` shows both counts as a table, with the reason for each module that was skipped.
+    """
 
     def __init__(self) -> None:
         #: How many modules of each kind now run on this library.
         self.replaced: dict[str, int] = {}
-        self._undo_steps: list[Callable[[], None]] = []
-        self._is_active = True
+        #: How many modules of each class looked like work for this library, but were left alone.
+        self.skipped: dict[str, int] = {}
+        self._reasons: collections.Counter[tuple[str, str]] = collections.Counter()
+        # Weak, so that a patch does not keep its model alive.
+        self._changes: list[tuple[weakref.ref, _swap.Replacement]] = []
+        self._seen: set[int] = set()
 
     def undo(self) -> None:
         """Restores the model. A second call does nothing."""
-        self._is_active = False
-        while self._undo_steps:
-            self._undo_steps.pop()()
+        while self._changes:
+            reference, replacement = self._changes.pop()
+            replacement.is_active = False
+            if (module := reference()) is not None:
+                _swap.remove(module)
 
     def __enter__(self) -> "Patch":
         return self
@@ -32,81 +44,76 @@ class Patch:
         self.undo()
 
     def __repr__(self) -> str:
-        return f"Patch(replaced={self.replaced})"
+        return f"Patch(replaced={self.replaced}, skipped={self.skipped})"
+
+    def __str__(self) -> str:
+        rows = [("replaced", kind, count, "") for kind, count in self.replaced.items()]
+        rows = rows or [("replaced", "nothing", 0, "")]
+        rows += [("skipped", name, count, why) for (name, why), count in self._reasons.items()]
+        width = max(len(name) for _, name, _, _ in rows)
+        return "\n".join(
+            f"{outcome:8}  {name:{width}}  {count:4}  {why}".rstrip()
+            for outcome, name, count, why in rows
+        )
 
     def _count(self, kind: str) -> None:
         self.replaced[kind] = self.replaced.get(kind, 0) + 1
 
-    def _set(self, owner: Any, name: str, value: Any) -> None:
-        self._undo_steps.append(functools.partial(setattr, owner, name, getattr(owner, name)))
-        setattr(owner, name, value)
+    def _skip(self, module: Any, reason: str) -> None:
+        name = type(module).__name__
+        self.skipped[name] = self.skipped.get(name, 0) + 1
+        self._reasons[name, reason] += 1
+        self._seen.add(id(module))
 
-    def _replace_forward(
+    def _install(self, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()) -> None:
+        children = {name: getattr(module, name) for name in fused}
+        classes = {name: type(child) for name, child in children.items()}
+        replacement = _swap.Replacement(fast, _swap.host_class(module).forward, classes)
+        _swap.install(module, replacement)
+        self._changes.append((weakref.ref(module), replacement))
+        self._seen.update(map(id, [module, *children.values()]))
+
+    def _replace(
         self, kind: str, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()
-    ) -> None:
-        """`fast(module, ...)` may return NotImplemented, before any effect, to get the original.
-
-        It does the work of the children that `fused` names, so it runs only while they are plain.
-        A module whose forward is already another's (an offloading hook, an earlier patch) is left
-        alone. One that is wrapped later cannot be unwrapped, so `undo` also switches `fast` off.
-        """
-        if not _has_own_forward(module):
-            return
-        original = type(module).forward
-        children = {name: type(getattr(module, name)) for name in fused}
-
-        def forward(own: Any, *args: Any, **kwargs: Any) -> Any:
-            is_fast = self._is_active and _are_plain(own, children)
-            result = fast(own, *args, **kwargs) if is_fast else NotImplemented
-            return original(own, *args, **kwargs) if result is NotImplemented else result
-
-        def restore() -> None:
-            if vars(module).get("forward") is bound:
-                del module.forward
-
-        vars(functools.update_wrapper(forward, original))["patch"] = self
-        module.forward = bound = types.MethodType(forward, module)
-        self._undo_steps.append(restore)
+    ) -> bool:
+        """Counts `module` as replaced or as skipped. `Replacement` explains `fast` and `fused`."""
+        if reason := obstacle(module, fused):
+            self._skip(module, reason)
+            self._seen.update(id(getattr(module, name)) for name in fused)
+            return False
+        self._install(module, fast, fused)
         self._count(kind)
+        return True
+
+    def _finish(self, model: Any, modules: list[Any], roles: tuple[str, ...]) -> "Patch":
+        """`roles` are patterns for the class names of what a user expects to be replaced."""
+        for module in modules:
+            role = next((role for role in roles if _plays(role, module)), None)
+            # A module that only holds another of its role, as BertAttention does, is not counted.
+            if role and id(module) not in self._seen and not _holds(role, module):
+                self._skip(module, "not a class that this patch knows")
+        self._seen.clear()
+        if not self.replaced:
+            message = f"patch: nothing in {type(model).__name__} was replaced"
+            warnings.warn(f"{message}\n{self}" if self.skipped else message, stacklevel=3)
+        return self
 
 
-def _has_own_forward(module: Any) -> bool:
-    """That of its class; or in a copy, what is left of a patch that was undone."""
-    function = getattr(module.forward, "__func__", None)
-    patch = getattr(function, "patch", None)
-    return function is type(module).forward or (isinstance(patch, Patch) and not patch._is_active)
+def obstacle(module: Any, fused: Iterable[str] = (), *, allow_dispatch: bool = False) -> str | None:
+    """Why the forward of a module of a known class has to stay, if it does."""
+    if _swap.is_replaced(module):
+        return "already patched"
+    if _swap.is_wrapped(module) and not (allow_dispatch and _swap.is_dispatched(module)):
+        return HOOKED
+    for part in (module, *(getattr(module, name) for name in fused)):
+        if not is_from_a_host(_swap.host_class(part).forward):
+            return f"other code has replaced {type(part).__name__}.forward"
+    return None
 
 
-def _are_plain(module: Any, children: dict[str, Any]) -> bool:
-    for name, kind in children.items():
-        child = getattr(module, name)
-        if type(child) is not kind or "forward" in child.__dict__:
-            return False
-        if child._forward_hooks or child._forward_pre_hooks:
-            return False
-    return True
+def _plays(role: str, module: Any) -> bool:
+    return any(re.search(role, kind.__name__) for kind in type(module).__mro__)
 
 
-def modules_of(model: Any) -> list[Any]:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(
-            f"patch: model is of type {type(model).__name__}, expected a torch.nn.Module"
-        )
-    return list(model.modules())
-
-
-def class_in(package: str, module: Any) -> str | None:
-    """The name of a module's exact class, if that is one of `package`'s own."""
-    return type(module).__name__ if type(module).__module__.startswith(f"{package}.") else None
-
-
-def serves(x: Any, *alike: Any) -> bool:
-    """Whether the operators take `x`, and each of `alike` is None or of its dtype and device."""
-    return (
-        x.dtype in ACTIVATIONS
-        and x.device.type in ("cpu", "cuda")
-        and all(
-            other is None or (other.dtype == x.dtype and other.device == x.device)
-            for other in alike
-        )
-    )
+def _holds(role: str, module: Any) -> bool:
+    return any(_plays(role, inner) for inner in module.modules() if inner is not module)

@@ -2,19 +2,25 @@
 
 import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import gated_activation, rms_norm, rope
-from . import _decode
-from ._patch import ACTIVATIONS, Patch, class_in, modules_of, serves
+from . import _decode, _masks
+from ._guards import ACTIVATIONS, class_in, needs_gradient, serves
+from ._patch import HOOKED, Patch, obstacle
+from ._rebind import in_front_of, own_function, uses, with_globals
+from ._swap import host_class, is_replaced, is_wrapped
 
 __all__ = ["Patch", "patch"]
 
 _DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
+_ROLES = ("Norm", "Attention|Attn", "MLP|Mlp|FeedForward|FFN|Dense.*Dense|Experts")
+
+_ROTATION = "apply_rotary_pos_emb"
+_MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 
 _ACTIVATIONS = {
     "SiLU": "silu",
@@ -41,7 +47,7 @@ def _gemma_norm(norm: Any, x: Any) -> Any:
 def _t5_norm(norm: Any, hidden_states: Any) -> Any:
     """In float16, T5 keeps its residual stream in float32."""
     weight = norm.weight
-    if not serves(hidden_states) or weight.dtype not in ACTIVATIONS:
+    if not serves(hidden_states) or weight.dtype not in ACTIVATIONS or needs_gradient(weight):
         return NotImplemented
     return rms_norm(
         hidden_states, weight, norm.variance_epsilon, rounding="stepwise", out_dtype=weight.dtype
@@ -84,77 +90,105 @@ def _rotate(original: Callable[..., Any], q: Any, k: Any, cos: Any, sin: Any) ->
     return q, k
 
 
-def _with_globals(function: Any, names: dict[str, Any]) -> Any:
-    """A copy of `function`, decorators included, that sees other values for some global names."""
-    scope, cells = function.__globals__, function.__closure__
-    if inner := getattr(function, "__wrapped__", None):
-        cells = tuple(
-            types.CellType(_with_globals(inner, names)) if cell.cell_contents is inner else cell
-            for cell in cells
-        )
+def _family_of(forward: Any) -> Any:
+    """The modelling file."""
+    return inspect.getmodule(inspect.unwrap(forward))
+
+
+def _attention_forward(forward: Any, rotates: bool) -> Any:
+    """The class's own forward, with our decode attention and rotation."""
+    family = _family_of(forward)
+    names: dict[str, Any] = {"ALL_ATTENTION_FUNCTIONS": _decode.Attentions(family)}
+    if rotates:
+        names[_ROTATION] = in_front_of(family, _ROTATION, _rotate)
+    return with_globals(forward, names)
+
+
+def _patch_attention(changes: Patch, module: Any, rebound: Callable[..., Any]) -> None:
+    forward = host_class(module).forward
+    if reason := obstacle(module, allow_dispatch=True):
+        return changes._skip(module, reason)
+    if not (uses(forward, _ROTATION) and uses(forward, "get_interface")):
+        return changes._skip(module, "its forward is not the expected one")
+    family, implementation = _family_of(forward), module.config._attn_implementation
+    reasons = []
+    if is_wrapped(module):
+        reasons.append(f"rope: {HOOKED}")
+    elif not own_function(family, _ROTATION):
+        reasons.append(f"other code has replaced {_ROTATION}")
     else:
-        # With its module's name, torch.compile would look the names up in that module.
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | names
-    changed = types.FunctionType(
-        function.__code__, scope, function.__name__, function.__defaults__, cells
-    )
-    changed.__kwdefaults__ = function.__kwdefaults__
-    return changed
+        changes._count("rope")
+    changes._install(module, rebound(forward, rotates=not reasons))
+    if implementation in _decode.IMPLEMENTATIONS:
+        changes._count("attention")
+    else:
+        reasons.append(f'its attention is "{implementation}", not "sdpa" or "eager"')
+    if reasons:
+        changes._skip(module, "; ".join(reasons))
 
 
-def _rotating_forward(attention_class: Any) -> Any:
-    """The class's own forward, with our rotation: transformers has no hook for that alone."""
-    name, innermost = "apply_rotary_pos_emb", inspect.unwrap(attention_class.forward)
-    if name not in innermost.__code__.co_names:
-        return None
-    return _with_globals(
-        attention_class.forward, {name: functools.partial(_rotate, innermost.__globals__[name])}
-    )
+def _stack(marking: Callable[..., Any], stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return NotImplemented
+    if stack.config._attn_implementation == "eager":
+        # A user's class around an attention module may read the weights that it returns.
+        for layer in stack.layers:
+            attention = layer._modules.get("self_attn")
+            if not (class_in("transformers", layer) and class_in("transformers", attention)):
+                return NotImplemented
+    return marking(stack, *args, **kwargs)
 
 
-def _route_attention(changes: Patch, modules: list[Any], attentions: list[Any]) -> None:
-    """Through a view of the configuration, as other models may share it."""
-    # The stacks of layers make the masks. The model itself keeps its configuration, for its users.
-    stacks = [module for module in modules[1:] if hasattr(module, "layers")]
-    for module in attentions + stacks:
-        config = vars(module).get("config")
-        if type(config) is _decode.RoutedConfig and config._patch._is_active:
-            continue
-        is_known = module in attentions or any(a in attentions for a in module.modules())
-        if is_known and getattr(config, "_attn_implementation", None) in _decode.IMPLEMENTATIONS:
-            family = inspect.getmodule(type(module))
-            changes._set(module, "config", _decode.RoutedConfig(config, changes, family))
-            if module in attentions:
-                changes._count("attention")
+def _patch_stack(changes: Patch, stack: Any) -> None:
+    """The stack of layers makes the masks. It computes nothing else of ours, and is not counted."""
+    forward = host_class(stack).forward
+    if obstacle(stack, allow_dispatch=True) or not any(map(is_replaced, stack.modules())):
+        return
+    family = _family_of(forward)
+    names = {n: in_front_of(family, n, _masks.marked) for n in _MASK_MAKERS if uses(forward, n)}
+    if names:
+        changes._install(stack, functools.partial(_stack, with_globals(forward, names)))
+
+
+def _patch_mlp(changes: Patch, module: Any, forward: Callable[..., Any], child: str) -> None:
+    activation = getattr(module, child)
+    if kind := _activation_of(activation):
+        changes._replace("activation", module, functools.partial(forward, kind), [child])
+    else:
+        changes._skip(module, f"its activation is {type(activation).__name__}")
 
 
 def patch(model: torch.nn.Module) -> Patch:
     """Replaces the norms, rotary embeddings, gated activations and decode attention of `model`.
 
-    Only this instance changes, and its state stays as it is. Modules of other classes are left
-    alone, as is attention other than "sdpa" and "eager". The patched model is forward only.
+    Only this instance changes, and its state and configuration stay as they are. Where a gradient
+    is needed, PyTorch's own code runs. The result says what was replaced and what was skipped. It
+    warns if nothing was replaced.
     """
-    changes, modules, attentions = Patch(), modules_of(model), []
-    # For this call only: the class or its module may have changed by the next.
-    rotating_forward = functools.cache(_rotating_forward)
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"patch: model is of type {type(model).__name__}, expected a torch.nn.Module"
+        )
+    changes, modules = Patch(), list(model.modules())
+    # For this call only: the modelling file may have changed by the next.
+    rebound = functools.cache(_attention_forward)
     for module in modules:
         name = class_in("transformers.models", module) or ""
         family = next((family for family in _DECODERS if name.startswith(family)), None)
         part = name.removeprefix(family) if family else None
         if part == "RMSNorm" or name == "T5LayerNorm":
             norm = {"Gemma2": _gemma_norm, None: _t5_norm}.get(family, _llama_norm)
-            changes._replace_forward("norm", module, norm)
-        elif part == "MLP" and (kind := _activation_of(module.act_fn)):
-            changes._replace_forward(
-                "activation", module, functools.partial(_decoder_mlp, kind), ["act_fn"]
-            )
-        elif name == "T5DenseGatedActDense" and (kind := _activation_of(module.act)):
-            changes._replace_forward(
-                "activation", module, functools.partial(_t5_mlp, kind), ["act"]
-            )
+            changes._replace("norm", module, norm)
+        elif part == "MLP":
+            _patch_mlp(changes, module, _decoder_mlp, "act_fn")
+        elif name == "T5DenseGatedActDense":
+            _patch_mlp(changes, module, _t5_mlp, "act")
         elif part == "Attention":
-            attentions.append(module)
-            if forward := rotating_forward(module.__class__):
-                changes._replace_forward("rope", module, forward)
-    _route_attention(changes, modules, attentions)
-    return changes
+            _patch_attention(changes, module, rebound)
+        elif name == "T5Attention":
+            changes._skip(module, "it adds a position bias")
+    stacks = {f"{family}Model" for family in _DECODERS}
+    for module in modules:
+        if any(kind.__name__ in stacks for kind in type(module).__mro__):
+            _patch_stack(changes, module)
+    return changes._finish(model, modules, _ROLES)
