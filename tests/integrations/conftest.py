@@ -28,23 +28,18 @@ def launches(monkeypatch):
 
 @pytest.fixture
 def torch(module):
+    """On one thread: on busy cores, threads wait for each other longer than they compute."""
     torch = module("torch")
     torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     with torch.no_grad():
         yield torch
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
-def one_thread(torch):
-    """On busy cores, threads wait for each other far longer than a small model computes."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
-@pytest.fixture
-def build(module, torch, torch_host, one_thread):
+def build(module, torch, torch_host):
     transformers = module("transformers")
 
     def build(family, attention="eager"):
@@ -118,7 +113,7 @@ def flux(diffusers, torch):
 
 
 @pytest.fixture
-def build_diffusion(module, torch, torch_host, one_thread):
+def build_diffusion(module, torch, torch_host):
     """Gives a model, a function that runs it or a copy, and what a patch should replace."""
     makers = {f.__name__: f for f in (ltx, wan, wan_with_a_timestep_per_token, flux)}
 

@@ -32,7 +32,7 @@ def assert_greedy(torch, model, prompts, requests):
 
 
 @pytest.mark.captures
-def test_random_model(torch, torch_host, module, engine_class, one_thread):
+def test_random_model(torch, torch_host, module, engine_class):
     transformers = module("transformers")
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 99}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
