@@ -1,5 +1,9 @@
 # The environments and builds of ./run, which sets `python`.
 
+# pip compiles no module here, which would take longer than all else that it does. Those that are
+# used get compiled at their first import.
+unset PYTHONDONTWRITEBYTECODE
+
 # Prints the requirements under a key of pyproject.toml.
 requirements() {
   "$python" - "$@" << 'END'

@@ -259,6 +259,8 @@ def test_module_is_a_drop_in(torch_host, torch, shape, options, rng):
         torch.nn.init.normal_(parameter)
     ours.load_state_dict(theirs.state_dict())
     x = torch_host.put(normal(rng, (5, 3, 24), "float32", scale=1e-3))
+    ours.requires_grad_(False)  # Or it would run PyTorch's code.
+    assert record_calls(torch, lambda: ours(x))
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(torch.compile(ours, fullgraph=True)(x), theirs(x))
     torch.testing.assert_close(ours.bfloat16()(x.bfloat16()), theirs.bfloat16()(x.bfloat16()))
