@@ -46,4 +46,5 @@ set_source_files_properties(csrc/cuda/device.cc PROPERTIES
 target_sources(tvm_kernels PRIVATE ${cuda_host_sources})
 target_include_directories(tvm_kernels PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(tvm_kernels PRIVATE cuda_settings "${cudart_static}" Threads::Threads rt)
-set_target_properties(tvm_kernels PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+set_target_properties(tvm_kernels PROPERTIES
+  LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None CUDA_ARCHITECTURES OFF)

@@ -48,7 +48,15 @@ build_wheel() {
   wheel=$(echo "$folder"/wheel/*.whl)
 }
 
-build_options() { env | grep -E '^(TVM_KERNELS_CUDA|CUDA(CXX|FLAGS|HOSTCXX)=|CXX)' | sort || true; }
+build_options() { env | grep -E '^(TVM_KERNELS_CUDA|CUDA(CXX|FLAGS|HOSTCXX)=|CXX)' | grep -v '=$' | sort || true; }
+
+# It is the one that the library is built against.
+use_oldest_tvm_ffi() {
+  local oldest
+  oldest=$(requirements build-system.requires | grep tvm-ffi)
+  [[ -d build/$oldest ]] || "$python" -m pip install --quiet --no-deps --target "build/$oldest" "$oldest"
+  export PYTHONPATH=$PWD/build/$oldest${PYTHONPATH:+:$PYTHONPATH}
+}
 
 # With these extras.
 set_up() {

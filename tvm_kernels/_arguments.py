@@ -62,5 +62,6 @@ class Argument:
 
 def size_or(value: Any, fallback: int) -> Any:
     """For rules: `value` if it can be the size of an axis."""
-    is_integer = isinstance(value, numbers.Integral) or type(value).__name__ == "SymInt"
-    return value if is_integer and value >= 0 else fallback
+    if type(value) is not int and type(value).__name__ != "SymInt":
+        value = int(value) if isinstance(value, numbers.Integral) else -1
+    return value if value >= 0 else fallback

@@ -91,6 +91,7 @@ class Call {
 
   template <class Params>
   void run(const Params& params) const {
+    if (explanation_ && host_) return;  // It wants only the checks.
     if (device_.device_type == kDLCUDA) {
       if constexpr (cuda::kBuilt) {
         cuda::Launcher launcher(device_.device_id, stream(), explanation_);

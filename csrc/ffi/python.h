@@ -5,7 +5,10 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <cstring>
+#include <optional>
 #include <utility>
+#include <vector>
 
 #include "core/common.h"
 
@@ -31,6 +34,7 @@ T* find(const char* name) {
 #define TK_FIND(name, ...) std::add_pointer_t<__VA_ARGS__> const name = find<__VA_ARGS__>(#name)
 struct Api {
   TK_FIND(_Py_NoneStruct, Object);
+  TK_FIND(PyBaseObject_Type, Object);
   TK_FIND(PyBool_Type, Object);
   TK_FIND(PyFloat_Type, Object);
   TK_FIND(PyLong_Type, Object);
@@ -154,6 +158,28 @@ inline int size(Object* tuple) {
   const ssize_t count = api().PyTuple_Size(tuple);
   if (count < 0) throw Raised();
   return count;
+}
+
+/// Null unless `object` is a str that C can hold.
+inline const char* c_string(Object* object) {
+  ssize_t size = 0;
+  const char* text = api().PyUnicode_AsUTF8AndSize(object, &size);
+  if (!text) api().PyErr_Clear();
+  return text && std::strlen(text) == size_t(size) ? text : nullptr;
+}
+
+/// Empty unless `object` is an integer of 64 bits.
+inline std::optional<int64_t> c_integer(Object* object) {
+  const int64_t value = api().PyLong_AsLongLong(object);
+  if (value != -1 || !api().PyErr_Occurred()) return value;
+  api().PyErr_Clear();
+  return {};
+}
+
+inline std::vector<int> integers(Object* tuple) {
+  std::vector<int> values(size(tuple));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = to_integer(item(tuple, i));
+  return values;
 }
 
 /// The tuple of `element(0)` to `element(count - 1)`.

@@ -2,54 +2,21 @@
 // It allocates the missing results, and runs an operator on the tensors' current stream. Whatever
 // is more than plain tensors and plain scalars goes to the general function in Python. So does a
 // call that is refused or finds no memory, which gets its error there.
-//
-// It reaches PyTorch through DLPack's exchange table, the stable C ABI and Python calls alone, so
-// no change in PyTorch's C++ can crash it.
-#include <cstring>
-
 #include "ffi/call.h"
 #include "ffi/exports.h"
-#include "ffi/python.h"
-#include "ffi/torch_api.h"
+#include "ffi/torch_access.h"
 
 namespace tvm_kernels {
 namespace {
 
 namespace py = python;
 using py::api;
+using py::c_integer;
+using py::c_string;
 using py::Object;
 using py::Ref;
 
 constexpr int kMaxArguments = 32, kMaxOutputs = 6;
-
-// A view of a storage that was freed has its offset for an address, which is then below this.
-constexpr uintptr_t kLowAddresses = uintptr_t(1) << 40;
-
-// Null unless `object` is a str that C can hold.
-const char* c_string(Object* object) {
-  ssize_t size = 0;
-  const char* text = api().PyUnicode_AsUTF8AndSize(object, &size);
-  if (!text) api().PyErr_Clear();
-  return text && std::strlen(text) == size_t(size) ? text : nullptr;
-}
-
-// Empty unless `object` is an integer of 64 bits.
-std::optional<int64_t> c_integer(Object* object) {
-  const int64_t value = api().PyLong_AsLongLong(object);
-  if (value != -1 || !api().PyErr_Occurred()) return value;
-  api().PyErr_Clear();
-  return {};
-}
-
-std::vector<int> integers(Object* tuple) {
-  std::vector<int> values(py::size(tuple));
-  for (size_t i = 0; i < values.size(); ++i) values[i] = py::to_integer(py::item(tuple, i));
-  return values;
-}
-
-Ref tuple_of(const int64_t* values, int count) {
-  return py::tuple(count, [&](int i) { return Ref(api().PyLong_FromLongLong(values[i])); });
-}
 
 // Whether its strides differ from the usual ones only where no element depends on them. A result
 // keeps those, as `empty_like` does: they tell PyTorch that one channel is the last.
@@ -72,7 +39,7 @@ const DLPackExchangeAPI* exchange_table(Object* capsule) {
       api().PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!table) api().PyErr_Clear();
   const bool is_known = table && table->header.version.major == DLPACK_MAJOR_VERSION;
-  return is_known && table->dltensor_from_py_object_no_sync ? table : nullptr;
+  return is_known ? table : nullptr;
 }
 
 // An operator, and the parts that torch_shortcut.py gives for it.
@@ -85,14 +52,14 @@ struct Shortcut {
 
   Shortcut(ffi::Function function, ffi::Function checker, Object* given)
       : function(function), checker(checker), parts(given) {
-    const Ref find_dtype = part("find_dtype");
-    for (int i = 0; i <= int(DType::kNone); ++i) {
-      dtypes[i] = py::call(find_dtype, py::interned(name_of(DType(i))));
+    if (exchange) {
+      torch = py::is_true(part("is_direct")) ? direct_torch_access(parts)
+                                             : stable_torch_access(parts, *exchange);
     }
     const Ref declared = part("rules");
     for (int i = 0; i < py::size(declared); ++i) {
       Object* rule = py::item(declared, i);
-      rules.push_back({Ref::share(py::item(rule, 0)), integers(py::item(rule, 1)),
+      rules.push_back({Ref::share(py::item(rule, 0)), py::integers(py::item(rule, 1)),
                        Ref::share(py::item(rule, 2))});
     }
   }
@@ -102,20 +69,15 @@ struct Shortcut {
   ffi::Function function, checker;
   Object* parts;  // Valid only in the constructor.
   std::vector<Rule> rules;
-  std::vector<int> updated = integers(part("updated"));
+  std::vector<int> updated = py::integers(part("updated"));
   bool has_scratch = py::is_true(part("has_scratch"));
   int64_t large_result = py::to_integer(part("large_result"));
-  TorchApi torch{c_string(part("library"))};
+  std::unique_ptr<TorchAccess> torch;
   const DLPackExchangeAPI* exchange = exchange_table(part("exchange"));
   Ref general = part("general"), unwanted = part("unwanted");
   Ref tensor_type = Ref::share(py::item(part("plain"), 0));
   Ref parameter_type = Ref::share(py::item(part("plain"), 1));
-  Ref dtypes[int(DType::kNone) + 1];  // None where PyTorch has no such dtype.
-  Ref watchers = part("watchers"), forward_ad = part("forward_ad");
-  Ref level_name = py::interned("_current_level"), grad_name = py::interned("requires_grad");
-  Ref is_neg = part("is_neg"), storage_offset = part("storage_offset");
-  Ref empty_beside = part("empty_beside");
-  Ref empty_on_cpu = part("empty_on_cpu"), empty_on_current_gpu = part("empty_on_current_gpu");
+  Ref forward_ad = part("forward_ad"), level_name = py::interned("_current_level");
   Ref increment_version = part("increment_version");
 };
 
@@ -171,10 +133,8 @@ class EagerCall final : EagerHost {
   }
 
   bool is_watched() const {
-    for (int i = 0, count = py::size(s_.watchers); i < count; ++i) {
-      if (py::is_true(py::call(py::item(s_.watchers, i)))) return true;
-    }
-    return py::to_integer(py::attribute(s_.forward_ad, s_.level_name)) >= 0;
+    return s_.torch->is_watched() ||
+           py::to_integer(py::attribute(s_.forward_ad, s_.level_name)) >= 0;
   }
 
   bool read_given() {
@@ -198,23 +158,9 @@ class EagerCall final : EagerHost {
   }
 
   bool read_array(int position, Object* array) {
-    if (!describe(position, array) || py::is_true(py::call(s_.is_neg, array))) return false;
-    if (is_grad_enabled_ && py::is_true(py::attribute(array, s_.grad_name))) return false;
-    const DLTensor& view = tensors_[position];
-    const uintptr_t address = uintptr_t(view.data) + view.byte_offset;
-    if (address == 0 || address >= kLowAddresses) return true;
-    const uintptr_t offset = py::to_integer(py::call(s_.storage_offset, array));
-    return address != offset * element_size(view.dtype);
-  }
-
-  // It raises for a tensor without plain memory, such as a meta or a sparse one.
-  bool describe(int position, Object* array) {
     Object* type = py::type_of(array);
-    if (type != s_.tensor_type && type != s_.parameter_type) return false;
-    if (s_.exchange->dltensor_from_py_object_no_sync(array, &pass_array(position))) {
-      throw py::Raised();
-    }
-    return true;
+    return (type == s_.tensor_type || type == s_.parameter_type) &&
+           s_.torch->describe(array, pass_array(position));
   }
 
   DLTensor& pass_array(int position) {
@@ -272,7 +218,7 @@ class EagerCall final : EagerHost {
     }
     result.strides =
         !has_shape && !has_dtype && is_oddly_contiguous(first) ? first.strides : nullptr;
-    return s_.dtypes[int(result.dtype)] != py::none();
+    return result.dtype != DType::kNone;
   }
 
   // As the general function does, so that a call past a limit allocates nothing.
@@ -299,33 +245,16 @@ class EagerCall final : EagerHost {
     for (int i = 0; i < output_count_; ++i) {
       Result& result = missing_[i];
       if (result.rank < 0) continue;
-      result.tensor = allocate(result);
-      if (!describe(input_count_ + i, result.tensor)) return false;
+      const TorchAccess::Layout layout{
+          {result.sizes, size_t(result.rank)}, result.strides, result.dtype, device()};
+      result.tensor =
+          s_.torch->allocate(py::item(inputs_, 0), layout, pass_array(input_count_ + i));
+      if (!result.tensor) return false;
     }
     return true;
   }
 
-  Ref allocate(const Result& result) const {
-    int64_t usual[kMaxRank];
-    uint64_t stride = 1;
-    for (int axis = result.rank - 1; axis >= 0; --axis) {
-      usual[axis] = stride;
-      stride *= std::max<int64_t>(result.sizes[axis], 1);
-    }
-    const Ref sizes = tuple_of(result.sizes, result.rank);
-    const Ref strides = tuple_of(result.strides ? result.strides : usual, result.rank);
-    Object* dtype = s_.dtypes[int(result.dtype)];
-    Object* direct = device().device_type == kDLCPU  ? static_cast<Object*>(s_.empty_on_cpu)
-                     : s_.torch.is_current(device()) ? static_cast<Object*>(s_.empty_on_current_gpu)
-                                                     : py::none();
-    if (direct != py::none()) return py::call(direct, sizes, strides, dtype);
-    return py::call(s_.empty_beside, py::item(inputs_, 0), sizes, strides, dtype);
-  }
-
-  char* lend(int64_t bytes) override {
-    scratch_ = s_.torch.allocate_bytes(bytes, device());
-    return s_.torch.data(scratch_);
-  }
+  char* lend(int64_t bytes) override { return s_.torch->allocate_bytes(bytes, device(), scratch_); }
 
   bool launch() {
     const auto [type, id] = device();
@@ -351,13 +280,12 @@ class EagerCall final : EagerHost {
   const Shortcut& s_;
   Object *inputs_, *outs_, *attributes_;
   const int input_count_, output_count_, first_attribute_, count_;
-  const bool is_grad_enabled_ = s_.torch.is_grad_enabled();
   TVMFFIAny args_[kMaxArguments];
   DLTensor tensors_[kMaxArguments];
   Result missing_[kMaxOutputs];
   Object* given_[kMaxOutputs];  // The results that the caller gave.
   int given_count_ = 0;
-  TorchApi::OwnedTensor scratch_;
+  TorchAccess::OwnedTensor scratch_;
 };
 
 Shortcut* shortcut_in(Object* capsule) {
@@ -387,7 +315,7 @@ void bind(ffi::Function function, ffi::Function checker, ffi::ObjectRef parts) {
       TVMFFIOpaqueObjectGetCellPtr(const_cast<ffi::Object*>(parts.get()))->handle);
   try {
     auto shortcut = std::make_unique<Shortcut>(function, checker, given);
-    if (!shortcut->exchange || !shortcut->torch.is_complete()) return;
+    if (!shortcut->torch) return;
     const Ref capsule(
         api().PyCapsule_New(shortcut.get(), nullptr, [](Object* own) { delete shortcut_in(own); }));
     shortcut.release();

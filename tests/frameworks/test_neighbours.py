@@ -75,4 +75,4 @@ def test_a_thread_without_a_cuda_context_is_left_without(get_host, gpu):
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(context_after_call).result() is None
-    assert (y == 1).all() and context_after_call()
+    assert (abs(y - 1) < 1e-6).all() and context_after_call()

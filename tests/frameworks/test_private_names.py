@@ -45,6 +45,7 @@ assert path().startswith("through the dispatcher")
 """
 
 OTHERS = """
+torch.__version__ = type(torch.__version__)("2.99.0")
 with hidden(torch._C, "_increment_version"):
     import tvm_kernels as tk, tvm_kernels._frameworks.torch_
 with hidden(torch._C._dynamo.guards, "_empty_strided_cpu", "_empty_strided_cuda"):

@@ -1,7 +1,6 @@
 """The library makes a usual eager PyTorch call itself, and leaves every other to Python."""
 
 import gc
-import re
 import sys
 import threading
 import time
@@ -11,20 +10,26 @@ import numpy as np
 import pytest
 from calls import Sample, every_operator
 from harness import as_tuple, assert_same_bits, fetch, normal, verify
+from paged import paged, with_wide_table
 
 import tvm_kernels as tk
 from tvm_kernels import _hardware
 from tvm_kernels._operator import OPERATORS
 
 
-@pytest.fixture
-def torch(torch_host):
+@pytest.fixture(params=["installed", "untested"])
+def torch(request, torch_host, monkeypatch):
+    """Every test takes both of the library's ways to PyTorch. Shortcuts are bound anew."""
+    if request.param == "untested":
+        monkeypatch.setattr(torch_host.torch, "__version__", "2.99.0")
+    for op in OPERATORS.values():
+        monkeypatch.setattr(op, "runners", {})
     return torch_host.torch
 
 
 @pytest.fixture
 def general_calls(torch, monkeypatch):
-    """The names of the operators that have gone through Python. Shortcuts are bound anew."""
+    """The names of the operators that have gone through Python."""
     from tvm_kernels._frameworks import torch_
 
     def recorded(op, *args, run=torch_.run):
@@ -33,13 +38,11 @@ def general_calls(torch, monkeypatch):
 
     names = []
     monkeypatch.setattr(torch_, "run", recorded)
-    for op in OPERATORS.values():
-        monkeypatch.setattr(op, "runners", {})
     return names
 
 
 @pytest.fixture
-def x(torch_host, rng):
+def x(torch_host, torch, rng):
     return torch_host.put(normal(rng, (3, 24), "float32")).clone()
 
 
@@ -67,23 +70,41 @@ def test_usual_calls_stay_out_of_python(torch_host, torch, name, general_calls):
 def test_a_pytorch_without_a_part(torch_host, torch, part, general_calls, monkeypatch, rng):
     from tvm_kernels._frameworks import torch_shortcut
 
-    # That library has none of the functions, and a text is no table.
-    parts = torch_shortcut._torch_parts() | {
-        part: str(Path(torch.__file__).parent / "lib/libc10.so")
-    }
-    monkeypatch.setattr(torch_shortcut, "_torch_parts", lambda: parts)
+    # That library has only some of the functions, and a text is no table.
+    wrong, ways = {part: str(Path(torch.__file__).parent / "lib/libc10.so")}, torch_shortcut._ways
+    monkeypatch.setattr(torch_shortcut, "_ways", lambda example: (w | wrong for w in ways(example)))
     verify(torch_host, tk.rms_norm, normal(rng, (3, 24), "float16"))
     assert general_calls == ["rms_norm"] * 2
     assert _hardware.describe()["PyTorch calls"].startswith("through Python")
 
 
-def test_any_version_has_the_shortcut(torch_host, torch, general_calls, monkeypatch, rng):
-    """So it must use nothing of PyTorch's C++."""
-    monkeypatch.setattr(torch, "__version__", "2.99.0")
+@pytest.mark.parametrize("version", ["2.11.0+cu130", "2.13.0", "2.13.1", "2.13.0a0+git1", "2.16.0"])
+def test_only_tested_releases_are_called_by_mangled_names(get_host, version, monkeypatch):
+    torch = get_host("torch-cpu").torch
+    tested = ("2.11.0", "2.13.0")
+    is_direct = version.partition("+")[0] in tested
+    if is_direct and torch.__version__.partition("+")[0] not in tested:
+        pytest.skip("this PyTorch is not a tested release")
+    monkeypatch.setattr(torch, "__version__", version)
+    path = _hardware.describe()["PyTorch calls"]
+    assert path.startswith("in the library") and ("C++ functions" in path) == is_direct
+
+
+def test_a_tested_release_without_a_python_name(torch_host, torch, general_calls, monkeypatch, rng):
+    monkeypatch.delattr(torch._C, "_dispatch_key_parse")
     verify(torch_host, tk.rms_norm, normal(rng, (3, 24), "float16"))
+    assert general_calls == [] and "stable interfaces" in _hardware.describe()["PyTorch calls"]
+
+
+def test_a_call_past_a_limit_allocates_nothing(x):
+    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \[3\]"):
+        tk.rms_norm(x[:1].expand(2**44, 24), x[:, 0])
+
+
+def test_scratch_memory_comes_from_pytorch(torch_host, torch, general_calls, rng):
+    q, cache = normal(rng, (2, 8, 64), "float16"), with_wide_table(paged(rng, [9000, 700]))
+    verify(torch_host, tk.decode_attention, q, *cache)
     assert general_calls == []
-    assert _hardware.describe()["PyTorch calls"].startswith("in the library")
-    assert not re.search(rb"_ZNK?(2at|3c10|5torch)|THPVariable", tk.library_path().read_bytes())
 
 
 def test_results_are_ordinary_tensors(torch, x):
@@ -189,10 +210,14 @@ def test_no_reference_is_lost_or_kept(torch_host, torch, name):
             sample.function(*arrays, **out)
             with pytest.raises(TypeError):
                 sample.function(arrays[0].cfloat(), *arrays[1:], **out)
-        gc.collect()
+        gc.collect(1)  # The younger generations hold all that these calls left.
         return [sys.getrefcount(value) for value in watched]
 
-    assert counts_after(1) == counts_after(5)
+    gc.disable()
+    try:
+        assert counts_after(1) == counts_after(5)
+    finally:
+        gc.enable()
 
 
 def test_other_threads_run_during_a_call(get_host):

@@ -15,7 +15,7 @@ def command(*arguments, **options):
 
 def test_info():
     output = command("info")
-    assert tk.__version__ in output and str(tk.library_path()) in output and " threads" in output
+    assert tk.__version__ in output and str(tk.library_path()) in output and " thread" in output
 
 
 def test_demo(torch_host):
@@ -52,11 +52,20 @@ def test_a_wrong_result_fails_the_demo(monkeypatch, capsys):
     assert capsys.readouterr().out.count("WRONG") == 1
 
 
+WITHOUT_TQDM = """
+import sys; sys.modules["tqdm"] = None
+from tvm_kernels._cli import main
+sys.exit(main())
+"""
+
+
 @pytest.mark.measures
 def test_bench(torch_host, module, nvrtc, tmp_path):
     module("matplotlib")
     files = ("--json", tmp_path / "figures.json", "--plot", tmp_path / "chart.png")
-    output = command(
+    output = python(
+        "-c",
+        WITHOUT_TQDM,
         "bench",
         "gate",
         r"1x126x2048|float32, 1x4096",

@@ -1,5 +1,5 @@
-"""Each way to install, into a new environment outside the checkout. These builds leave CUDA out,
-for speed; the one under test has it."""
+"""Each way to install, into a new environment outside the checkout. These builds leave CUDA and
+optimisation out, for speed; the one under test has both."""
 
 import subprocess
 import sys
@@ -8,15 +8,18 @@ import zipfile
 import pytest
 from programs import ROOT, run
 
+from tvm_kernels._operator import OPERATORS
+
 pytestmark = pytest.mark.install
-CPU_ONLY = {"TVM_KERNELS_CUDA": "OFF"}
+CPU_ONLY = {"TVM_KERNELS_CUDA": "OFF", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0"}
 
 
 def install_and_demonstrate(requirement, folder):
-    run(sys.executable, "-m", "venv", folder / "venv")
-    run(folder / "venv/bin/pip", "install", requirement, **CPU_ONLY)
+    run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+    pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
+    run(*pip, "install", "--no-compile", requirement, **CPU_ONLY)
     output = run(folder / "venv/bin/tvm-kernels", "demo", cwd=folder)
-    assert output.count("  right  ") == 14
+    assert output.count("  right  ") == len(OPERATORS)
     assert "this build of tvm_kernels has no CUDA back end. Reinstall" in output
 
 
@@ -41,6 +44,7 @@ def test_plain_cmake_install(tmp_path):
         "-DTVM_KERNELS_CUDA=OFF",
         f"-DPython_EXECUTABLE={sys.executable}",
         "-DCMAKE_BUILD_TYPE=Debug",
+        "-DCMAKE_CXX_FLAGS_DEBUG=",
     )
     run("cmake", "-S", ROOT, "-B", tmp_path / "build", "-G", "Ninja", *options)
     run("cmake", "--build", tmp_path / "build")

@@ -9,9 +9,11 @@ import pytest
 from harness import ACTIVATIONS, explain, fetch, normal, verify
 from hosts import Placed, poison
 from paged import paged, with_wide_table
+from programs import python
 
 import tvm_kernels as tk
-from tvm_kernels import _reference
+from tvm_kernels import _hardware, _reference
+from tvm_kernels._library import exported
 
 pytestmark = pytest.mark.gpu
 ACCESSES = dict(zip(ACTIVATIONS, ("float16", "bfloat16", "mixed"), strict=True))
@@ -133,3 +135,11 @@ def test_attention_teams(reach, is_wide, rng):
         launches.add(len(ran))
     assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) >= 3
     assert launches == ({2} if is_wide else {1, 2})
+
+
+def test_code_for_sm_90a_is_used_only_where_it_runs(gpu):
+    built, device = exported("_build_info")()["cuda_architectures"], _hardware.gpus()[0][0]
+    has_both = ", sm_90," in device and bool({"90", "90-real"} & {*built.split()})
+    assert device.endswith(" and sm_90a") == has_both
+    if "virtual" in built or built[-1].isdigit():  # There is PTX to fall back on.
+        assert "sm_90a" not in python("-m", "tvm_kernels", "info", CUDA_FORCE_PTX_JIT="1")

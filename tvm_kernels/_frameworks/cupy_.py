@@ -22,7 +22,7 @@ _held_for_graphs: dict[int, dict[int, list[Any]]] = {}
 
 class CuPyAdapter(DLPackAdapter):
     def current_stream(self, array: Any) -> int:
-        return int(cupy.cuda.get_current_stream(array.data.device_id).ptr)
+        return cupy.cuda.get_current_stream(array.data.device_id).ptr
 
     def export(self, array: Any, written: bool, stream: int | None = None) -> Any:
         try:

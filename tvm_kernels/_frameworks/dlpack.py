@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -43,6 +43,21 @@ def _flags(capsule: object) -> int:
     return _VersionedTensor.from_address(_open_capsule(capsule, b"dltensor_versioned")).flags
 
 
+def _planned(
+    op: Operator, rule: Callable[[tuple], Layout], arguments: tuple, outs: tuple
+) -> tuple[Sequence[int], str | None]:
+    """What to allocate. The arrays among `arguments` have been exported."""
+    shape, dtype = rule(arguments)
+    shape = arguments[0].shape if shape is None else shape
+    if math.prod(shape) >= LARGE_RESULT:
+        buffers = [
+            out if out is None or out is Unwanted else export(op, name, out, True)
+            for name, out in zip(op.outputs, outs, strict=True)
+        ]
+        dry_run(op, arguments[: len(op.inputs)], tuple(buffers), arguments[len(op.inputs) :])
+    return shape, dtype if dtype in RESULT_DTYPES else None
+
+
 class DLPackAdapter:
     def current_stream(self, array: Array) -> int | None:
         device_type, device_id = array.__dlpack_device__()
@@ -80,41 +95,32 @@ class DLPackAdapter:
 
     def run(self, op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
         first = inputs[0]
-        stream = self.current_stream(first)
-        views: tuple = tuple(
-            [
-                None if array is None else export(op, op.inputs[i], array, i in op.updated, stream)
-                for i, array in enumerate(inputs)
-            ]
-        )
-        buffers = [
-            out if out is None or out is Unwanted else export(op, op.outputs[i], out, True, stream)
-            for i, out in enumerate(outs)
-        ]
-
-        def planned(layout: Layout) -> tuple[Sequence[int], str | None]:
-            shape = views[0].shape if layout[0] is None else layout[0]
-            if math.prod(shape) >= LARGE_RESULT:
-                dry_run(op, views, tuple(buffers), attributes)
-            return shape, layout[1] if layout[1] in RESULT_DTYPES else None
-
-        arguments, results = views + attributes, list(outs)
+        stream, own_type, has_guests = self.current_stream(first), type(first), False
+        views: list[Any] = []
+        for i, array in enumerate(inputs):
+            if array is not None:
+                has_guests = has_guests or type(array) is not own_type
+                array = export(op, op.inputs[i], array, i in op.updated, stream)
+            views.append(array)
+        arguments, results = (*views, *attributes), []
         for i, out in enumerate(outs):
             if out is None:
-                results[i] = self.empty(first, views[0], *planned(op.rules[i](arguments)))
-                buffers[i] = self.export(results[i], False)
+                out = self.empty(first, views[0], *_planned(op, op.rules[i], arguments, outs))
+                views.append(self.export(out, False))
+            elif out is Unwanted:
+                views.append(out := None)
+            else:
+                has_guests = has_guests or type(out) is not own_type
+                views.append(export(op, op.outputs[i], out, True, stream))
+            results.append(out)
         if op.scratch:
-            shape, _ = planned(op.scratch(arguments))
-            buffers.append(self.scratch(first, views[0], stream, shape[0]))
-        for i, out in enumerate(outs):
-            if out is Unwanted:
-                results[i] = buffers[i] = None
-
-        if stream is None or {*map(type, inputs + outs)} <= {type(first), type(None), type}:
-            self.launch(op, first, stream, (*views, *buffers, *attributes))
-        else:
+            (size,), _ = _planned(op, op.scratch, arguments, outs)
+            views.append(self.scratch(first, views[0], stream, size))
+        if has_guests and stream is not None:
             with joined_streams(inputs + outs, views[0].device.index, stream):
-                self.launch(op, first, stream, (*views, *buffers, *attributes))
+                self.launch(op, first, stream, (*views, *attributes))
+        else:
+            self.launch(op, first, stream, (*views, *attributes))
         for i in op.updated:
             results.append(inputs[i])
         return results

@@ -20,23 +20,18 @@ __all__ = ["current_stream", "export", "run", "shortcut"]
 
 def shortcut(op: Operator, first: Any) -> Runner:
     general = partial(run, op)
-    return bind_shortcut(op, general) if type(first) in PLAIN else general
+    return bind_shortcut(op, first, general)[0] if type(first) in PLAIN else general
 
 
 def describe_eager_path() -> str:
-    if torch_private.WATCHERS is None:
-        return "through the dispatcher (slowest: this PyTorch lacks a name that the others need)"
-    if isinstance(shortcut(OPERATORS["rms_norm"], torch.empty(0)), partial):
-        return (
-            "through Python (slower: this PyTorch lacks DLPack's exchange table or a stable call)"
-        )
-    return "in the library, through DLPack's exchange table (fastest)"
+    op = OPERATORS["rms_norm"]
+    return bind_shortcut(op, torch.empty(0), partial(run, op))[1]
 
 
 def _is_watched() -> bool:
     """Whether a mode, a transform or a tracer is known to have to see every operator."""
     watchers = torch_private.WATCHERS or ()
-    return torch_private.may_have_tangents() or any([watcher() for watcher in watchers])
+    return torch_private.may_have_tangents() or any(watcher() for watcher in watchers)
 
 
 def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence[Array]:

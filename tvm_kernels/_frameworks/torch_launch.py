@@ -56,10 +56,9 @@ def _views_nothing(tensor: Any) -> bool:
     return offset > 0 and tensor.data_ptr() == offset * tensor.element_size()
 
 
-def allocate(rule: Callable[[tuple], Layout], arguments: tuple) -> Any:
-    """A contiguous result, on the device of the first argument."""
-    first = arguments[0]
-    shape, name = rule(arguments)
+def _allocate(first: Any, layout: Layout) -> Any:
+    """A contiguous result, on the device of `first`."""
+    shape, name = layout
     dtype = DTYPES.get(name) if type(name) is str else None
     if shape is not None:
         return first.new_empty(shape, dtype=dtype)
@@ -74,48 +73,63 @@ def launch(
     stream = current_stream(inputs[0]) if has_foreign else None
     views = _export_foreign(op, op.inputs, inputs, op.updated, stream) if has_foreign else inputs
     buffers = _export_foreign(op, op.outputs, outs, None, stream) if has_foreign else outs
-    arguments = views + attributes
+    first, arguments = inputs[0], views + attributes
+
+    def allocate(rule: Callable[[tuple], Layout]) -> Any:
+        layout = rule(arguments)
+        if (first.numel() if layout[0] is None else math.prod(layout[0])) >= LARGE_RESULT:
+            dry_run(op, _as_views(views), _as_views(buffers), attributes)
+        return _allocate(first, layout)
+
+    results, outputs, written = [], [], []
     try:
         for array in inputs + outs:
             if isinstance(array, torch.Tensor) and _views_nothing(array):
                 _explain_storage(op, inputs + outs)
-        _check_if_large(op, views, buffers, attributes)
-        outputs = with_allocated(op, views, buffers, attributes)
-        scratch = [allocate(op.scratch, arguments)] if op.scratch else []
+        for i, out in enumerate(outs):
+            if out is None:
+                out = buffer = allocate(op.rules[i])
+            elif out is Unwanted:
+                out = buffer = None
+            else:
+                buffer = buffers[i]
+                written.append(out)
+            results.append(out)
+            outputs.append(buffer)
+        if op.scratch:
+            outputs.append(allocate(op.scratch))
         if stream is None:
-            op.function(*views, *outputs, *scratch, *attributes)
+            op.function(*views, *outputs, *attributes)
         else:
-            with joined_streams(inputs + outs, inputs[0].device.index, stream):
-                op.function(*views, *outputs, *scratch, *attributes)
+            with joined_streams(inputs + outs, first.device.index, stream):
+                op.function(*views, *outputs, *attributes)
     except (BufferError, RuntimeError):
         _explain_storage(op, inputs + outs)
         raise
-    updated = [inputs[i] for i in op.updated]
-    if written := [array for array in (*outs, *updated) if isinstance(array, torch.Tensor)]:
+    for i in op.updated:
+        results.append(inputs[i])
+        written.append(inputs[i])
+    if has_foreign:
+        written = [array for array in written if isinstance(array, torch.Tensor)]
+    if written:
         increment_version(written)
-    given = zip(outs, outputs, strict=True)
-    return [own if out is None or out is Unwanted else out for out, own in given] + updated
+    return results
 
 
 def with_allocated(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> list[Array]:
+    first, arguments = inputs[0], inputs + attributes
     return [
-        None if out is Unwanted else allocate(rule, inputs + attributes) if out is None else out
+        None if out is Unwanted else _allocate(first, rule(arguments)) if out is None else out
         for out, rule in zip(outs, op.rules, strict=True)
     ]
 
 
-def _check_if_large(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> None:
+def _as_views(arrays: tuple) -> tuple:
     import tvm_ffi
 
-    def view(array: Any) -> Any:
-        return tvm_ffi.from_dlpack(array.detach()) if isinstance(array, torch.Tensor) else array
-
-    rules = [rule for rule, out in zip(op.rules, outs, strict=True) if out is None]
-    for rule in [*rules, op.scratch] if op.scratch else rules:
-        shape = rule(inputs + attributes)[0]
-        if (inputs[0].numel() if shape is None else math.prod(shape)) >= LARGE_RESULT:
-            dry_run(op, tuple(map(view, inputs)), tuple(map(view, outs)), attributes)
-            return
+    return tuple(
+        tvm_ffi.from_dlpack(x.detach()) if isinstance(x, torch.Tensor) else x for x in arrays
+    )
 
 
 def _export_foreign(

@@ -42,7 +42,14 @@ def may_have_tangents() -> bool:
     return HAS_TANGENT_LEVEL and forward_ad._current_level >= 0
 
 
-def direct_allocator(device_type: str) -> Any:
+def watching_keys() -> tuple[int, ...]:
+    """The dispatch keys of tracers and transforms, if they can be known."""
+    parse = find("torch._C", "_dispatch_key_parse")
+    names = "Tracer PreDispatch FuncTorchDynamicLayerFrontMode FuncTorchDynamicLayerBackMode"
+    return tuple(int(parse(name)) for name in names.split()) if parse else ()
+
+
+def quick_allocator(device_type: str) -> Any:
     """What Inductor's code calls with (shape, strides, dtype), in half the time of `empty`."""
     guards = getattr(find("torch._C", "_dynamo"), "guards", None)
     return getattr(guards, f"_empty_strided_{device_type}", None)

@@ -23,6 +23,7 @@ class Schema:
         flagged = [a for a in outputs if a.is_optional]
         by_role = inputs + outputs + options if takes_outputs else inputs + options + flagged
         self._order = sorted(range(len(by_role)), key=lambda i: by_role[i].since)
+        self._is_as_by_role = len(op.versions) == 1
         self._defaults = [False if a in flagged and not takes_outputs else None for a in by_role]
 
         def parameter(position: int, a: Argument) -> str:
@@ -47,6 +48,8 @@ class Schema:
 
     def by_role(self, ordered: tuple) -> tuple:
         """The dispatcher leaves defaults off the end."""
+        if self._is_as_by_role:
+            return ordered
         values: list = list(self._defaults)
         for i, value in zip(self._order, ordered, strict=False):
             values[i] = value
