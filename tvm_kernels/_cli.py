@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "--peers", type=_pattern, default="", help="a regular expression for the peers to run"
     )
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="write all figures there")
+    bench.add_argument("--markdown", type=_new_file, metavar="FILE", help="write the tables there")
     bench.add_argument(
         "--plot", type=_new_file, metavar="FILE", help="draw a chart there (.png or .svg)"
     )
@@ -61,7 +62,8 @@ def _run_bench(arguments: argparse.Namespace, device: str) -> int:
             sys.exit(f"bench needs {module}: install tvm_kernels' extra `bench`")
     from . import _bench
 
-    return _bench.main(device, arguments.filters, arguments.peers, arguments.json, arguments.plot)
+    files = (arguments.json, arguments.plot, arguments.markdown)
+    return _bench.main(device, arguments.filters, arguments.peers, *files)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

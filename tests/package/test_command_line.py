@@ -63,6 +63,7 @@ sys.exit(main())
 def test_bench(torch_host, module, nvrtc, tmp_path):
     module("matplotlib")
     files = ("--json", tmp_path / "figures.json", "--plot", tmp_path / "chart.png")
+    files += ("--markdown", tmp_path / "tables.md")
     output = python(
         "-c",
         WITHOUT_TQDM,
@@ -82,6 +83,8 @@ def test_bench(torch_host, module, nvrtc, tmp_path):
         and not result["failures"]
     )
     assert "(eager)" in output and (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    tables = (tmp_path / "tables.md").read_text()
+    assert "(eager)" in tables and "target" in output and "target" not in tables
 
 
 def test_bench_shows_absent_and_wrong_contenders(module):

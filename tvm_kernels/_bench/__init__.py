@@ -33,7 +33,14 @@ def _setup(device: str) -> dict[str, str]:
     return setup | versions(["torch", "jax", "flashinfer-python", "liger-kernel"])
 
 
-def main(device: str, filters: list[str], peers: str, json: Path | None, plot: Path | None) -> int:
+def main(
+    device: str,
+    filters: list[str],
+    peers: str,
+    json: Path | None,
+    plot: Path | None,
+    markdown: Path | None,
+) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("bench: this PyTorch has no CUDA. Install one that has, or use --device cpu")
@@ -54,6 +61,8 @@ def main(device: str, filters: list[str], peers: str, json: Path | None, plot: P
             report.write_json(results, setup, json)
     print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")
     print("\n".join(report.table(results)))
+    if markdown:
+        report.write_markdown(results, setup, markdown)
     if plot:
         report.plot(results, setup["hardware"], plot)
     return int(any(OURS in result.failures for result in results))

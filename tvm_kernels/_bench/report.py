@@ -1,4 +1,4 @@
-"""Results as a table, as JSON and as a chart."""
+"""Results as tables, as JSON and as a chart."""
 
 import dataclasses
 import itertools
@@ -56,13 +56,18 @@ def _markdown(rows: list[list[str]]) -> Iterator[str]:
         yield f"| {' | '.join(c.ljust(w) for c, w in zip(cells, widths, strict=True))} |"
 
 
-def table(results: Sequence[Result]) -> Iterator[str]:
+def _tables(results: Sequence[Result], has_targets: bool) -> Iterator[str]:
     for group, run in itertools.groupby(results, lambda result: result.group):
         own = list(run)
         names = list({n: 0 for r in own for n in (OURS, *r.times, *r.failures) if n != "ceiling"})
         head = [f"{group}, µs", *names, "speed-up over the fastest peer", "of ceiling", "target"]
-        yield from _markdown([head, *(_row(result, names) for result in own)])
+        rows = [head, *(_row(result, names) for result in own)]
+        yield from _markdown(rows if has_targets else [row[:-1] for row in rows])
         yield ""
+
+
+def table(results: Sequence[Result]) -> Iterator[str]:
+    yield from _tables(results, has_targets=True)
     for title, (target, is_member) in _MEANS.items():
         ratios = [ratio for r in results if is_member(r) and (ratio := r.ratio("peers"))]
         if ratios:
@@ -76,6 +81,16 @@ def table(results: Sequence[Result]) -> Iterator[str]:
 def write_json(results: Sequence[Result], setup: dict[str, str], path: Path) -> None:
     entries = [{**dataclasses.asdict(result), "holds": result.holds} for result in results]
     path.write_text(json.dumps({"setup": setup, "results": entries}, indent=1) + "\n")
+
+
+def write_markdown(results: Sequence[Result], setup: dict[str, str], path: Path) -> None:
+    lines = [
+        "<!-- Written by `tvm-kernels bench --markdown`. -->\n",
+        f"# All figures: {setup['hardware']}\n",
+        ", ".join(f"{name}: {value}" for name, value in setup.items() if name != "hardware") + "\n",
+        *_tables(results, has_targets=False),
+    ]
+    path.write_text("\n".join(lines), encoding="utf-8")
 
 
 def plot(results: Sequence[Result], title: str, path: Path) -> None:

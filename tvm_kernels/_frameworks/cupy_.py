@@ -21,6 +21,8 @@ _held_for_graphs: dict[int, dict[int, list[Any]]] = {}
 
 
 class CuPyAdapter(DLPackAdapter):
+    knows_shape = True
+
     def current_stream(self, array: Any) -> int:
         return cupy.cuda.get_current_stream(array.data.device_id).ptr
 

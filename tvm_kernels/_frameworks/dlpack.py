@@ -44,11 +44,11 @@ def _flags(capsule: object) -> int:
 
 
 def _planned(
-    op: Operator, rule: Callable[[tuple], Layout], arguments: tuple, outs: tuple
+    op: Operator, rule: Callable[[tuple], Layout], own_shape: tuple, arguments: tuple, outs: tuple
 ) -> tuple[Sequence[int], str | None]:
     """What to allocate. The arrays among `arguments` have been exported."""
     shape, dtype = rule(arguments)
-    shape = arguments[0].shape if shape is None else shape
+    shape = own_shape if shape is None else shape
     if math.prod(shape) >= LARGE_RESULT:
         buffers = [
             out if out is None or out is Unwanted else export(op, name, out, True)
@@ -59,6 +59,9 @@ def _planned(
 
 
 class DLPackAdapter:
+    #: Whether its arrays have a `shape`, which is quicker to read than their export's.
+    knows_shape = False
+
     def current_stream(self, array: Array) -> int | None:
         device_type, device_id = array.__dlpack_device__()
         if device_type not in _ON_GPU:
@@ -103,9 +106,12 @@ class DLPackAdapter:
                 array = export(op, op.inputs[i], array, i in op.updated, stream)
             views.append(array)
         arguments, results = (*views, *attributes), []
+        shape = first.shape if self.knows_shape else views[0].shape
         for i, out in enumerate(outs):
             if out is None:
-                out = self.empty(first, views[0], *_planned(op, op.rules[i], arguments, outs))
+                out = self.empty(
+                    first, views[0], *_planned(op, op.rules[i], shape, arguments, outs)
+                )
                 views.append(self.export(out, False))
             elif out is Unwanted:
                 views.append(out := None)
@@ -114,7 +120,7 @@ class DLPackAdapter:
                 views.append(export(op, op.outputs[i], out, True, stream))
             results.append(out)
         if op.scratch:
-            (size,), _ = _planned(op, op.scratch, arguments, outs)
+            (size,), _ = _planned(op, op.scratch, shape, arguments, outs)
             views.append(self.scratch(first, views[0], stream, size))
         if has_guests and stream is not None:
             with joined_streams(inputs + outs, views[0].device.index, stream):

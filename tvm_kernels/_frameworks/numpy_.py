@@ -19,6 +19,8 @@ _DISGUISED = {
 
 
 class NumPyAdapter(DLPackAdapter):
+    knows_shape = True
+
     def current_stream(self, array: Any) -> None:
         return None
 
