@@ -9,7 +9,7 @@ endif()
 
 if(CMAKE_CUDA_COMPILER)
   list(GET CMAKE_CUDA_COMPILER 0 nvcc)
-elseif(DEFINED ENV{CUDACXX})
+elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
   get_filename_component(nvcc "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS ignored)
 else()
   execute_process(

@@ -9,6 +9,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Every core has a process of tests already, which a spinning thread would only hold up.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Page faults would take a third of the time: in the references' temporaries, and in huge tensors.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**29))
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 import hosts
 import hypothesis

@@ -36,7 +36,7 @@ def assert_same_bits(a, b):
     for x, y in zip(as_tuple(a), as_tuple(b), strict=True):
         if x is None or y is None:
             assert x is y
-        else:
+        elif x.shape != y.shape or x.tobytes() != y.tobytes():
             np.testing.assert_array_equal(bits(x), bits(y), strict=True)
 
 

@@ -64,4 +64,6 @@ def size_or(value: Any, fallback: int) -> Any:
     """For rules: `value` if it can be the size of an axis."""
     if type(value) is not int and type(value).__name__ != "SymInt":
         value = int(value) if isinstance(value, numbers.Integral) else -1
+    if type(value) is int and value >= 2**63:
+        return fallback
     return value if value >= 0 else fallback

@@ -12,6 +12,9 @@ from ._operator import Operator
 #: refused at once. Its kernel takes longer than the dry run does.
 LARGE_RESULT = 2**24
 
+#: The same in bytes of scratch memory, of which even the smallest call may ask for tens of MB.
+LARGE_SCRATCH = 2**30
+
 
 def placeholder(shape: Sequence[int], dtype: str, device: Any = None) -> Any:
     """A contiguous tvm-ffi tensor with no data, on the CPU by default."""

@@ -31,12 +31,17 @@ TK_INLINE double row_sum(Access, int64_t width, Add add) {
 
 /// Of the vectors `values(access, column)`, which are zero past the row's end.
 template <class Access, class Values>
-TK_INLINE float inverse_rms(Access, int64_t width, float eps, Values values) {
+TK_INLINE float mean_square(Access, int64_t width, Values values) {
   const double squares = row_sum(Access{}, width, [&](auto access, int64_t column, Floats sums) {
     const Floats v = values(access, column);
     return multiply_add(v, v, sums);
   });
-  return 1 / std::sqrt(float(squares / std::max<int64_t>(width, 1)) + eps);
+  return squares / std::max<int64_t>(width, 1);
+}
+
+template <class Access, class Values>
+TK_INLINE float inverse_rms(Access, int64_t width, float eps, Values values) {
+  return 1 / std::sqrt(mean_square(Access{}, width, values) + eps);
 }
 
 }  // namespace TK_ISA

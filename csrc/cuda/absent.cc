@@ -20,6 +20,7 @@ std::string describe_device(int) { refuse(); }
 void* allocate(int, size_t) { refuse(); }
 void release(int, void*) noexcept {}
 void copy(int, void*, void*, const void*, size_t) { refuse(); }
+bool is_capturing(int, void*) { refuse(); }
 void order_streams(int, void*, void*) { refuse(); }
 uint64_t watch_capture(int, void*) { refuse(); }
 std::vector<uint64_t> take_dead_captures() { return {}; }

@@ -48,6 +48,11 @@ bool is_new(uint64_t number) {
 
 }  // namespace
 
+bool is_capturing(int id, void* stream) {
+  const DeviceGuard guard(id);
+  return Capture(stream).is_active;
+}
+
 void order_streams(int id, void* first, void* then) {
   const DeviceGuard guard(id);
   if (Capture(first).is_active || Capture(then).is_active) return;

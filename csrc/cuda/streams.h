@@ -6,6 +6,8 @@
 
 namespace tvm_kernels::cuda {
 
+bool is_capturing(int id, void* stream);
+
 /// Makes later work on `then` wait for what `first` holds now. It does nothing if either is being
 /// captured: a graph cannot wait for work outside it.
 void order_streams(int id, void* first, void* then);

@@ -25,6 +25,9 @@ void call_on_stream(ffi::PackedArgs args, ffi::Any* result) {
 
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_stream_caller,
                               [] { return ffi::Function::FromPacked(call_on_stream); })
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(_is_capturing, [](int id, int64_t stream) {
+  return translating_errors([&] { return cuda::is_capturing(id, as_stream(stream)); });
+})
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(_order_streams, [](int id, int64_t first, int64_t then) {
   translating_errors([&] { cuda::order_streams(id, as_stream(first), as_stream(then)); });
 })

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from calls import Sample, every_operator
 from harness import assert_same_bits, fetch, normal
+from paged import paged
 from programs import python
 
 import tvm_kernels as tk
+from tvm_kernels._operator import OPERATORS
 
 
 @every_operator
@@ -88,3 +90,17 @@ def test_a_numpy_scalar_is_an_array_with_no_axes(get_host, rng):
         assert_same_bits(host.get(y), x + x * x[0])
     with pytest.raises(ValueError, match="residual_gate_add: out is read-only"):
         tk.residual_gate_add(x[0], x[1], x[2], out=x[3])
+
+
+def test_a_broken_pytorch_does_not_break_the_import_of_jax(module, tmp_path):
+    module("jax")
+    (tmp_path / "torch.py").write_text("raise OSError('libcudnn.so: no such file')")
+    python("-c", "import tvm_kernels, jax", cwd=tmp_path)
+
+
+def test_a_usual_call_with_much_scratch_memory_is_checked_once(get_host, monkeypatch, rng):
+    torch, op = get_host("torch-cpu").torch, OPERATORS["decode_attention"]
+    arrays = [normal(rng, (1, 64, 128), "float32"), *paged(rng, [3], 8, 128, "float32")]
+    monkeypatch.setattr(op, "checker", None)
+    tk.decode_attention(*arrays)
+    torch.ops.tvm_kernels.decode_attention(*map(torch.from_numpy, arrays), *[None] * 15, False)

@@ -141,7 +141,9 @@ assert (jax.export.deserialize(exported).call(x) == expected).all()
 """
 
 
-@pytest.mark.parametrize("imports", ["jax, tvm_kernels", "tvm_kernels, jax"])
+@pytest.mark.parametrize(
+    "imports", ["jax, tvm_kernels", "tvm_kernels, jax", "tvm_kernels, jax_tvm_ffi, jax"]
+)
 def test_saved_programs_run_after_the_import(jax_host, jax, module, imports, tmp_path, rng):
     from jax.experimental import serialize_executable
 

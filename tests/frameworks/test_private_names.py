@@ -47,7 +47,9 @@ assert path().startswith("through the dispatcher")
 OTHERS = """
 torch.__version__ = type(torch.__version__)("2.99.0")
 with hidden(torch._C, "_increment_version"):
-    import tvm_kernels as tk, tvm_kernels._frameworks.torch_
+    with hidden(torch.nn.modules.module, "_global_forward_hooks", "_global_forward_pre_hooks"):
+        import tvm_kernels as tk, tvm_kernels._frameworks.torch_, tvm_kernels.integrations._guards
+assert not tk.integrations._guards.are_plain(torch.nn.Identity(), {})
 with hidden(torch._C._dynamo.guards, "_empty_strided_cpu", "_empty_strided_cuda"):
     tk.rms_norm(torch.ones(1))
 assert_calls_are_right(tk)

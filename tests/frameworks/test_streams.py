@@ -251,9 +251,10 @@ def test_a_producer_is_told_the_stream_of_the_call(streaming, get_host):
 
 
 @pytest.mark.captures
-def test_a_capture_takes_another_frameworks_array(streaming, get_host, rng):
+@pytest.mark.parametrize("guest", ["torch", "cupy", "jax", "dlpack"])
+def test_a_capture_takes_another_frameworks_array(streaming, get_host, guest, rng):
     (host, new_stream), x = streaming, normal(rng, (4, 64), "float32")
-    other = get_host("cupy-cuda" if hasattr(host, "torch") else "torch-cuda")
+    other = get_host(f"{guest}-cuda")
     with new_stream():
         arrays = host.put(x), other.put(x[0])
         expected = fetch(host, tk.rms_norm(*arrays))

@@ -247,6 +247,20 @@ def test_attention_can_be_chosen_by_name(torch, build, launches, attention):
     assert launches == {"decode_attention": 14}
 
 
+def test_a_family_with_sinks_keeps_them_under_our_name(torch, torch_host, module):
+    transformers = module("transformers")
+    module("tvm_kernels.integrations.transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "vocab_size": 99}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+    config = transformers.GptOssConfig(
+        **sizes, **heads, num_local_experts=4, pad_token_id=0, attn_implementation="eager"
+    )
+    model = transformers.GptOssForCausalLM(config).to(torch_host.device).eval()
+    before = generate(torch, model, "left")
+    model.set_attn_implementation("tvm_kernels_eager")
+    assert_alike(torch, generate(torch, model, "left"), before)
+
+
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_one_bidirectional_call_leaves_the_model_causal(torch, build, attention):
     model = build("Llama", attention)

@@ -8,7 +8,7 @@ from typing import Any
 import tvm_ffi
 
 from .._arguments import Array, Layout, Unwanted
-from .._dry_run import LARGE_RESULT, dry_run
+from .._dry_run import LARGE_RESULT, LARGE_SCRATCH, dry_run
 from .._dtypes import RESULT_DTYPES
 from .._library import exported
 from .._operator import Operator
@@ -43,13 +43,20 @@ def _flags(capsule: object) -> int:
     return _VersionedTensor.from_address(_open_capsule(capsule, b"dltensor_versioned")).flags
 
 
+def _stream_to_tell(array: Array, own: int, calls: int | None) -> int:
+    """That of the call, unless it is being captured: a graph cannot wait for work outside it."""
+    if calls is None or calls == own:
+        return own
+    return own if exported("_is_capturing")(int(array.__dlpack_device__()[1]), calls) else calls
+
+
 def _planned(
     op: Operator, rule: Callable[[tuple], Layout], own_shape: tuple, arguments: tuple, outs: tuple
 ) -> tuple[Sequence[int], str | None]:
     """What to allocate. The arrays among `arguments` have been exported."""
     shape, dtype = rule(arguments)
     shape = own_shape if shape is None else shape
-    if math.prod(shape) >= LARGE_RESULT:
+    if math.prod(shape) >= (LARGE_SCRATCH if rule is op.scratch else LARGE_RESULT):
         buffers = [
             out if out is None or out is Unwanted else export(op, name, out, True)
             for name, out in zip(op.outputs, outs, strict=True)
@@ -74,7 +81,7 @@ class DLPackAdapter:
         try:
             own, options = self.current_stream(array), {}
             if own is not None:
-                options["stream"] = (own if stream is None else stream) or _LEGACY_DEFAULT_STREAM
+                options["stream"] = _stream_to_tell(array, own, stream) or _LEGACY_DEFAULT_STREAM
             try:
                 capsule = array.__dlpack__(max_version=(1, 0), **options)
             except TypeError:  # A producer from before DLPack 1.0.

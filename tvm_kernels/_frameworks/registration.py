@@ -8,13 +8,16 @@ import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+# jax-tvm-ffi imports JAX, so when it comes first, it is not ready at the end of JAX's import.
+_TRIGGERS = ("torch", "jax", "jax_tvm_ffi")
 
-def _register(framework: str) -> None:
-    if framework == "torch":
-        importlib.import_module(f"{__package__}.torch_ops")
-    else:
-        # Without jax-tvm-ffi or the built library, it is the first call that should say so.
-        with contextlib.suppress(ImportError, RuntimeError):
+
+def _register(trigger: str) -> None:
+    # What goes wrong here must not break the user's import. The first call meets it again.
+    with contextlib.suppress(Exception):
+        if trigger == "torch":
+            importlib.import_module(f"{__package__}.torch_ops")
+        else:
             importlib.import_module(f"{__package__}.jax_targets").register_all()
 
 
@@ -51,7 +54,7 @@ class _Loader:
 
 
 def register_with_frameworks() -> None:
-    for framework in ("torch", "jax"):
+    for framework in _TRIGGERS:
         if sys.modules.get(framework) is None:
             sys.meta_path.insert(0, _RegistersAfterImport(framework))
         else:

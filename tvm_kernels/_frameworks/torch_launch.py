@@ -8,7 +8,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from .._arguments import Array, Layout, Unwanted
-from .._dry_run import LARGE_RESULT, dry_run
+from .._dry_run import LARGE_RESULT, LARGE_SCRATCH, dry_run
 from .._dtypes import RESULT_DTYPES
 from .._operator import Operator
 from . import Refused
@@ -75,9 +75,9 @@ def launch(
     buffers = _export_foreign(op, op.outputs, outs, None, stream) if has_foreign else outs
     first, arguments = inputs[0], views + attributes
 
-    def allocate(rule: Callable[[tuple], Layout]) -> Any:
+    def allocate(rule: Callable[[tuple], Layout], large: int = LARGE_RESULT) -> Any:
         layout = rule(arguments)
-        if (first.numel() if layout[0] is None else math.prod(layout[0])) >= LARGE_RESULT:
+        if (first.numel() if layout[0] is None else math.prod(layout[0])) >= large:
             dry_run(op, _as_views(views), _as_views(buffers), attributes)
         return _allocate(first, layout)
 
@@ -97,7 +97,7 @@ def launch(
             results.append(out)
             outputs.append(buffer)
         if op.scratch:
-            outputs.append(allocate(op.scratch))
+            outputs.append(allocate(op.scratch, LARGE_SCRATCH))
         if stream is None:
             op.function(*views, *outputs, *attributes)
         else:

@@ -38,6 +38,11 @@ WATCHERS = _find_watchers()
 increment_version = find("torch._C", "_increment_version") or torch.autograd.graph.increment_version
 
 
+#: Each is true while a hook on all modules may be registered.
+GLOBAL_HOOKS = getattr(torch.nn.modules.module, "_global_forward_hooks", True)
+GLOBAL_PRE_HOOKS = getattr(torch.nn.modules.module, "_global_forward_pre_hooks", True)
+
+
 def may_have_tangents() -> bool:
     return HAS_TANGENT_LEVEL and forward_ad._current_level >= 0
 

@@ -33,8 +33,14 @@ def step(values: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "int8":
         return np.ones_like(values)
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
-    size = np.maximum(np.nan_to_num(np.abs(values)), float(limits.smallest_normal))
-    return 2.0 ** np.floor(np.log2(size)) * float(limits.eps)
+    size = np.fmax(np.abs(values), float(limits.smallest_normal), dtype=np.float64)
+    exponent = np.minimum(size.view(np.int64) >> 52, 2046)  # That of infinity is one more.
+    return (exponent << 52).view(np.float64) * float(limits.eps)
+
+
+def _finite(values: Any, posinf: float | None = None) -> Any:
+    """`np.nan_to_num`, which is slow, only where it has something to do."""
+    return values if np.isfinite(values).all() else np.nan_to_num(values, posinf=posinf)
 
 
 @dataclass(frozen=True)
@@ -52,9 +58,10 @@ class Bounded:
 
     def _after_operation(self) -> "Bounded":
         # No rounding happens where exact operands give a float32.
-        is_exact = (self.error == 0) & (rounded(self.value, "float32") == self.value)
-        rounding = np.maximum(2.0**-23 * np.abs(self.value), 2.0**-149)
-        return Bounded(self.value, np.where(is_exact, 0, self.error + rounding))
+        error = self.error + np.maximum(2.0**-23 * np.abs(self.value), 2.0**-149)
+        if np.any(had_none := self.error == 0):
+            error = np.where(had_none & (self.value.astype(np.float32) == self.value), 0, error)
+        return Bounded(self.value, error)
 
     def __add__(self, other: Any) -> "Bounded":
         other = _bounded(other)
@@ -63,7 +70,7 @@ class Bounded:
     def __mul__(self, other: Any) -> "Bounded":
         other = _bounded(other)
         error = self.error * (np.abs(other.value) + other.error) + other.error * np.abs(self.value)
-        return Bounded(self.value * other.value, np.nan_to_num(error))._after_operation()
+        return Bounded(self.value * other.value, _finite(error))._after_operation()
 
     def __truediv__(self, scale: Any) -> "Bounded":
         return Bounded.computed(self.value / scale, self.error / np.abs(scale))
@@ -78,7 +85,7 @@ class Bounded:
     def round(self, dtype: str) -> "Bounded":
         """An intermediate rounding. The error vanishes, but for values that it could tip."""
         value, low, high = (rounded(self.value + s * self.error, dtype) for s in (0, -1, 1))
-        return Bounded(value, np.nan_to_num(np.maximum(high - value, value - low)))
+        return Bounded(value, _finite(np.maximum(high - value, value - low)))
 
     def stored(self, dtype: str) -> "Expected":
         return Expected(self.value, dtype, self.error)
@@ -116,9 +123,11 @@ class Expected:
         if self.dtype == "int8":
             value = np.nan_to_num(value)
         with np.errstate(all="ignore"):
-            slack = np.nan_to_num(self.slack, posinf=0)
+            slack = _finite(self.slack, posinf=0)
             allowed = slack + step(np.abs(value) + slack, self.dtype) / 2
             right = np.isfinite(value) & (np.abs(got - value) <= allowed)
+            if right.all():
+                return
             right |= (np.isnan(got) & np.isnan(value)) | (got == value)
             if self.dtype not in LARGEST_QUANTIZED:
                 right |= np.isinf(got) & (

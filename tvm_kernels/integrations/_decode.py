@@ -21,6 +21,10 @@ from ._rebind import own_function
 
 IMPLEMENTATIONS = ("eager", "sdpa")
 
+#: The families whose layers we know.
+DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
+_PLAIN_FILES = tuple(f".modeling_{family.lower()}" for family in DECODERS)
+
 
 def _is_decode_step(query: Any, key: Any, value: Any, mask: Any, options: dict[str, Any]) -> bool:
     return (
@@ -32,6 +36,7 @@ def _is_decode_step(query: Any, key: Any, value: Any, mask: Any, options: dict[s
         and (mask is None or mask.shape[1:] == (1, 1, key.shape[2]))
         and not options.get("dropout")
         and options.get("position_bias") is None
+        and options.get("s_aux") is None
     )
 
 
@@ -103,6 +108,9 @@ class Attentions:
 def _eager_by_name(module: Any, *args: Any, **kwargs: Any) -> Any:
     files = (sys.modules[kind.__module__] for kind in type(module).__mro__)
     family = next(file for file in files if hasattr(file, "eager_attention_forward"))
+    # Some families add sinks or biases that they read off the module.
+    if not family.__name__.endswith(_PLAIN_FILES):
+        return family.eager_attention_forward(module, *args, **kwargs)
     return _eager(family.eager_attention_forward, module, *args, **kwargs)
 
 

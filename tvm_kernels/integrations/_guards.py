@@ -4,7 +4,8 @@ import inspect
 from typing import Any
 
 import torch
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from .._frameworks.torch_private import GLOBAL_HOOKS, GLOBAL_PRE_HOOKS
 
 ACTIVATIONS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -28,7 +29,7 @@ def is_from_a_host(function: Any) -> bool:
 
 def are_plain(module: Any, children: dict[str, Any]) -> bool:
     """Whether each child still has its class, and nothing would notice that it is not called."""
-    if _global_forward_hooks or _global_forward_pre_hooks:
+    if GLOBAL_HOOKS or GLOBAL_PRE_HOOKS:
         return False
     for name, kind in children.items():
         child = module._modules.get(name)
@@ -41,7 +42,7 @@ def are_plain(module: Any, children: dict[str, Any]) -> bool:
 
 def is_result_watched(module: Any) -> bool:
     """Whether a user's hook or wrapper sees what `module` returns."""
-    if _global_forward_hooks or "forward" in module.__dict__:
+    if GLOBAL_HOOKS or "forward" in module.__dict__:
         return True
     # transformers leaves its recorders in place for good. They read only what the call asks for.
     return any(

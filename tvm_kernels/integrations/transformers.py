@@ -16,7 +16,6 @@ from ._swap import host_class, is_replaced, is_wrapped
 
 __all__ = ["Patch", "patch"]
 
-_DECODERS = ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2")
 _ROLES = ("Norm", "Attention|Attn", "MLP|Mlp|FeedForward|FFN|Dense.*Dense|Experts")
 
 _ROTATION = "apply_rotary_pos_emb"
@@ -174,7 +173,7 @@ def patch(model: torch.nn.Module) -> Patch:
     rebound = functools.cache(_attention_forward)
     for module in modules:
         name = class_in("transformers.models", module) or ""
-        family = next((family for family in _DECODERS if name.startswith(family)), None)
+        family = next((family for family in _decode.DECODERS if name.startswith(family)), None)
         part = name.removeprefix(family) if family else None
         if part == "RMSNorm" or name == "T5LayerNorm":
             norm = {"Gemma2": _gemma_norm, None: _t5_norm}.get(family, _llama_norm)
@@ -187,7 +186,7 @@ def patch(model: torch.nn.Module) -> Patch:
             _patch_attention(changes, module, rebound)
         elif name == "T5Attention":
             changes._skip(module, "it adds a position bias")
-    stacks = {f"{family}Model" for family in _DECODERS}
+    stacks = {f"{family}Model" for family in _decode.DECODERS}
     for module in modules:
         if any(kind.__name__ in stacks for kind in type(module).__mro__):
             _patch_stack(changes, module)

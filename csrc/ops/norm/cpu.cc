@@ -58,8 +58,9 @@ class RowNorm {
       // Where a row hardly varies, the rounding of its sum is much of every deviation. Their own
       // sum is nearly exact, and corrects the mean.
       for (bool is_corrected = false;; is_corrected = true) {
-        inv_rms_ = inverse_rms(Access{}, width_, p.eps, deviations);
-        if (is_corrected || !(std::abs(mean_) * inv_rms_ > kMostDeviationsInMean)) break;
+        const float variance = mean_square(Access{}, width_, deviations);
+        inv_rms_ = 1 / std::sqrt(variance + p.eps);
+        if (is_corrected || !(std::abs(mean_) > kMostDeviationsInMean * std::sqrt(variance))) break;
         mean_ += row_sum(Access{}, width_,
                          [&](auto access, int64_t column, Floats sums) {
                            return sums + deviations(access, column);
