@@ -110,7 +110,8 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, con
           device.prefetching_blocks(threads * rows_per_block)};
 }
 
-enum class SecondRound { kNone, kSum, kMax };
+/// What may follow a team's first sum: one or two more, or a maximum.
+enum class SecondRound { kNone, kSums, kMax };
 
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
 /// A warp holds one run of columns. With four vectors a team has whole warps, so offsets are
@@ -129,7 +130,8 @@ class ResidentTeam {
       const int bytes = plan.warps_per_row() * sizeof(float);
       mailbox(0).open(bytes * kVectors);
       if (second != SecondRound::kNone)
-        mailbox(1).open(second == SecondRound::kSum ? bytes * kVectors : bytes);
+        mailbox(1).open(second == SecondRound::kSums ? bytes * kVectors : bytes);
+      if (second == SecondRound::kSums) mailbox(2).open(bytes * kVectors);
     }
     __syncwarp();
     cluster_arrive();
@@ -200,17 +202,18 @@ class ResidentTeam {
 
 #if __CUDA_ARCH__ >= 900
   TK_DEVICE static Mailbox& mailbox(int round) {
-    __shared__ Mailbox mailboxes[2];
+    __shared__ Mailbox mailboxes[3];
     return mailboxes[round];
   }
 #endif
 
   // Gives every block of the team all warps' N values, in the order of their columns. A lane has
-  // value `lane % N`.
+  // value `lane % N`. Every warp has read a round's values before it sends those of the next, so
+  // two buffers serve all rounds.
   template <int N>
   TK_DEVICE const float* exchange(int round, float value) const {
     extern __shared__ float shared_floats[];
-    float* parts = shared_floats + round * plan_.warps_per_row() * kVectors;
+    float* parts = shared_floats + round % 2 * plan_.warps_per_row() * kVectors;
     float* mine = parts + warp() * N + lane() % N;
 #if __CUDA_ARCH__ >= 900
     if (plan_.cluster_log2 > 0) {

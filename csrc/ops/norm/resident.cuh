@@ -16,7 +16,7 @@ class ResidentNorm {
       : p_(p),
         team_(plan, p.rows.count, p.rows.width,
               kQuant && has_row_scale(p) ? SecondRound::kMax
-              : kModulated && p.centered ? SecondRound::kSum
+              : kModulated && p.centered ? SecondRound::kSums
                                          : SecondRound::kNone),
         at_(p.rows.locate_compact(team_.row())),
         x_(p.x[at_]),
@@ -80,7 +80,15 @@ class ResidentNorm {
     for (int k = 0; k < kVectors; ++k) {
       parts[k] = !kModulated || team_.holds(k) ? sum_of_squares(deviation(k)) : 0;
     }
-    inv_rms_ = inverse_rms(team_.sum(parts, centered), p_.inverse_width, p_.eps);
+    float squares = team_.sum(parts, centered);
+    inv_rms_ = inverse_rms(squares, p_.inverse_width, p_.eps);
+    // Teams that share a warp must all take part in a sum.
+    if (kModulated && __builtin_expect(__any_sync(kAllLanes, is_flat(p_, mean_, squares)), 0)) {
+#pragma unroll
+      for (int k = 0; k < kVectors; ++k) parts[k] = team_.holds(k) ? fold(deviation(k), Sum{}) : 0;
+      recenter(p_, team_.sum(parts, 2), mean_, squares);
+      inv_rms_ = inverse_rms(squares, p_.inverse_width, p_.eps);
+    }
   }
 
   TK_DEVICE void store() {
