@@ -126,12 +126,10 @@ class ResidentTeam {
         width_(row_ < rows ? width : 0) {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_log2 == 0) return;
-    if (threadIdx.x == 0) {
+    if (threadIdx.x < (second == SecondRound::kSums ? kMaxRounds : 1)) {
       const int bytes = plan.warps_per_row() * sizeof(float);
-      mailbox(0).open(bytes * kVectors);
-      if (second != SecondRound::kNone)
-        mailbox(1).open(second == SecondRound::kSums ? bytes * kVectors : bytes);
-      if (second == SecondRound::kSums) mailbox(2).open(bytes * kVectors);
+      mailbox(threadIdx.x).open(bytes * kVectors);
+      if (second == SecondRound::kMax) mailbox(1).open(bytes);
     }
     __syncwarp();
     cluster_arrive();
@@ -196,13 +194,15 @@ class ResidentTeam {
   }
 
  private:
+  static constexpr int kMaxRounds = 3;
+
   TK_DEVICE int warp() const { return (rank_ * blockDim.x + threadIdx.x) / kWarpSize; }
   TK_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
   TK_DEVICE static int lanes() { return kVectors == 4 ? kWarpSize : min(blockDim.x, kWarpSize); }
 
 #if __CUDA_ARCH__ >= 900
   TK_DEVICE static Mailbox& mailbox(int round) {
-    __shared__ Mailbox mailboxes[3];
+    __shared__ Mailbox mailboxes[kMaxRounds];
     return mailboxes[round];
   }
 #endif
@@ -227,7 +227,7 @@ class ResidentTeam {
     return parts;
   }
 
-  const RowPlan& plan_;
+  const RowPlan plan_;
   int rank_, row_, width_;
 };
 

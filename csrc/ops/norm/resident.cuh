@@ -71,24 +71,22 @@ class ResidentNorm {
   TK_DEVICE void reduce() {
     Array<float, kVectors> parts;
     const bool centered = kModulated && p_.centered;
+    const Width width{float(int(p_.rows.width)), p_.inverse_width};
     if (centered) {
 #pragma unroll
       for (int k = 0; k < kVectors; ++k) parts[k] = fold(hidden(k), Sum{});
-      mean_ = mean_of(p_, team_.sum(parts, 0));
+      mean_ = width.mean(team_.sum(parts, 0));
     }
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       parts[k] = !kModulated || team_.holds(k) ? sum_of_squares(deviation(k)) : 0;
     }
-    float squares = team_.sum(parts, centered);
-    inv_rms_ = inverse_rms(squares, p_.inverse_width, p_.eps);
+    Moments moments{mean_, team_.sum(parts, centered)};
     // Teams that share a warp must all take part in a sum.
-    if (kModulated && __builtin_expect(__any_sync(kAllLanes, is_flat(p_, mean_, squares)), 0)) {
-#pragma unroll
-      for (int k = 0; k < kVectors; ++k) parts[k] = team_.holds(k) ? fold(deviation(k), Sum{}) : 0;
-      recenter(p_, team_.sum(parts, 2), mean_, squares);
-      inv_rms_ = inverse_rms(squares, p_.inverse_width, p_.eps);
-    }
+    if (kModulated && __any_sync(kAllLanes, moments.is_flat(width)))
+      moments = recenter(team_, h_, p_.hidden_dtype, width, moments);
+    mean_ = moments.mean;
+    inv_rms_ = inverse_rms(moments.squares, p_.inverse_width, p_.eps);
   }
 
   TK_DEVICE void store() {
@@ -148,6 +146,15 @@ class ResidentNorm {
 
   TK_DEVICE Floats hidden(int k) const { return access.widen(h_[k], p_.hidden_dtype); }
   TK_DEVICE Floats deviation(int k) const { return kModulated ? hidden(k) - mean_ : hidden(k); }
+
+  // Out of line: a jump over this code would cost every small call a tenth of its time.
+  __device__ __noinline__ static Moments recenter(Team team, Vectors h, DType dtype, Width width,
+                                                  Moments moments) {
+    Array<float, kVectors> parts{};
+    team.each(
+        [&](int k, int) { parts[k] = fold(Access::widen(h[k], dtype) - moments.mean, Sum{}); });
+    return moments.recentered(width, team.sum(parts, 2));
+  }
 
   TK_DEVICE void prefetch_row(int ahead) const {
     team_.each([&](int, int column) {

@@ -17,26 +17,35 @@ TK_DEVICE Floats gated_sum(const NormParams& p, Access access, const Floats& x, 
   return x + (p.product_dtype == DType::kFloat32 ? addend : access.round(addend, p.product_dtype));
 }
 
-/// One correction makes the quotient exact where it can be.
-TK_DEVICE float mean_of(const NormParams& p, float sum) {
-  const float estimate = sum * p.inverse_width;
-  return fmaf(fmaf(-estimate, float(p.rows.width), sum), p.inverse_width, estimate);
-}
+/// A row's width, to divide by.
+struct Width {
+  float value, inverse;
 
-/// Whether a row is so nearly constant that the rounding of its sum shows in its deviations.
-TK_DEVICE bool is_flat(const NormParams& p, float mean, float squares) {
-  const float least_spread = mean * 0x1p-12f;
-  return mean != 0 && squares * p.inverse_width <= least_spread * least_spread;
-}
+  /// One correction makes the quotient exact where it can be.
+  TK_DEVICE float mean(float sum) const {
+    const float estimate = sum * inverse;
+    return fmaf(fmaf(-estimate, value, sum), inverse, estimate);
+  }
+};
 
-/// Corrects a flat row's mean and squares by the sum of its deviations, so that a constant row has
-/// none. Other rows keep theirs.
-TK_DEVICE void recenter(const NormParams& p, float deviations, float& mean, float& squares) {
-  if (!is_flat(p, mean, squares)) return;
-  const float error = mean_of(p, deviations);
-  mean += error;
-  squares = fmaxf(fmaf(-error, deviations, squares), 0);
-}
+struct Moments {
+  float mean = 0;
+  float squares;  ///< Of the deviations.
+
+  /// Whether the row is so nearly constant that the rounding of its sum shows in its deviations.
+  TK_DEVICE bool is_flat(Width width) const {
+    const float least_spread = mean * 0x1p-12f;
+    return mean != 0 && squares * width.inverse <= least_spread * least_spread;
+  }
+
+  /// A flat row's, corrected by the sum of its deviations, so that a constant row has none. Other
+  /// rows keep theirs.
+  TK_DEVICE Moments recentered(Width width, float deviations) const {
+    if (!is_flat(width)) return *this;
+    const float error = width.mean(deviations);
+    return {mean + error, fmaxf(fmaf(-error, deviations, squares), 0)};
+  }
+};
 
 template <class Access, class Weight, class Floats = typename Access::Floats>
 TK_DEVICE Floats normalize(const NormParams& p, Access access, Floats v, float inv_rms,

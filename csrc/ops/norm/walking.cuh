@@ -30,22 +30,24 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
         p.hidden_dtype);
   };
   const auto total = [&](int64_t column) { return fold(hidden(column), Sum{}); };
-  float mean = kModulated && p.centered ? mean_of(p, team.sum(total)) : 0;
+  const Width width{float(p.rows.width), p.inverse_width};
+  Moments moments;
+  if (kModulated && p.centered) moments.mean = width.mean(team.sum(total));
   const auto deviation = [&](const Floats& h, int64_t column) {
-    return kModulated ? access.within_row(h - mean, column) : h;
+    return kModulated ? access.within_row(h - moments.mean, column) : h;
   };
   const auto squares = [&](int64_t column) {
     return sum_of_squares(deviation(hidden(column), column));
   };
-  float all_squares = team.sum(squares);
+  moments.squares = team.sum(squares);
   // Teams that share a warp must all take part in a sum.
-  if (kModulated && __any_sync(kAllLanes, is_flat(p, mean, all_squares))) {
+  if (kModulated && __any_sync(kAllLanes, moments.is_flat(width))) {
     const auto deviations = [&](int64_t column) {
       return fold(deviation(hidden(column), column), Sum{});
     };
-    recenter(p, team.sum(deviations), mean, all_squares);
+    moments = moments.recentered(width, team.sum(deviations));
   }
-  const float inv_rms = inverse_rms(all_squares, p.inverse_width, p.eps);
+  const float inv_rms = inverse_rms(moments.squares, p.inverse_width, p.eps);
   const auto normalized = [&](const Floats& h, int64_t column) {
     return normalize(p, access, deviation(h, column), inv_rms,
                      [&] { return access.load(p.weight, column); });
