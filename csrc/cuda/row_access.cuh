@@ -1,7 +1,8 @@
 // Three ways to move a vector of a row's elements between memory and float registers. Kernels are
 // written once over the interface that they share: `load`, `store`, `store_bytes` and `round`.
 // A load can be split into `fetch` and `widen`, so that many are in flight before the first is
-// used. A vector that is not `wanted` is fetched as zeros.
+// used. A vector that is not `wanted` is fetched as zeros. unaligned.cuh and staged_rows.cuh adapt
+// the first two to any alignment.
 #pragma once
 
 #include <tvm_kernels/device/cast.cuh>
@@ -28,7 +29,10 @@ struct Packed {
   static constexpr const char* kName = name_of(kDType);
   using Floats = Array<float, kSize>;
 
-  TK_DEVICE static bool can_fetch(DType dtype) { return dtype != DType::kFloat32; }
+  TK_DEVICE static DType dtype_of(const Row&) { return kDType; }
+  TK_DEVICE static bool can_fetch(const Row& row, int64_t = 0) {
+    return row.dtype != DType::kFloat32;
+  }
   TK_DEVICE static char* address(const Row& row, int64_t column) { return row.data + 2 * column; }
 
   TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
@@ -54,7 +58,7 @@ struct Packed {
   }
 
   TK_DEVICE static Floats load(const Row& row, int64_t column) {
-    if (can_fetch(row.dtype)) return widen(fetch(row, column), row.dtype);
+    if (can_fetch(row)) return widen(fetch(row, column), row.dtype);
     return device::load<kSize>(reinterpret_cast<const float*>(row.data) + column);
   }
   TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
@@ -66,6 +70,7 @@ struct Packed {
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     return widen(narrow(values, dtype), dtype);
   }
+  TK_DEVICE static Floats within_row(const Floats& values, int64_t) { return values; }
 
  private:
   using Pair = std::conditional_t<kSame<T, float16>, __half2, __nv_bfloat162>;
@@ -87,7 +92,8 @@ struct Mixed {
   static constexpr const char* kName = "mixed";
   using Floats = Array<float, kSize>;
 
-  TK_DEVICE static bool can_fetch(DType) { return true; }
+  TK_DEVICE static DType dtype_of(const Row& row) { return row.dtype; }
+  TK_DEVICE static bool can_fetch(const Row&, int64_t = 0) { return true; }
   TK_DEVICE static char* address(const Row& row, int64_t column) { return row.address(column); }
 
   TK_DEVICE static Raw fetch(const Row& row, int64_t column, bool wanted = true) {
@@ -133,6 +139,7 @@ struct Mixed {
   TK_DEVICE static Floats round(const Floats& values, DType dtype) {
     return widen(narrow(values, dtype), dtype);
   }
+  TK_DEVICE static Floats within_row(const Floats& values, int64_t) { return values; }
 
  private:
   TK_DEVICE static Array<uint32, 2> low_half(const Raw& raw) { return {{raw[0], raw[1]}}; }
@@ -159,7 +166,7 @@ struct Strided {
   TK_DEVICE Floats fetch(const Row& row, int64_t column, bool wanted = true) const {
     return wanted ? load(row, column) : Floats{};
   }
-  TK_DEVICE static bool can_fetch(DType) { return true; }
+  TK_DEVICE static bool can_fetch(const Row&, int64_t = 0) { return true; }
   TK_DEVICE static Floats widen(const Floats& values, DType) { return values; }
   TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
     if (row.dtype == DType::kFloat32) return scatter(row, column, values);
@@ -177,9 +184,11 @@ struct Strided {
                                     : cast<float>(cast<bfloat16>(values));
   }
   /// `values` with zeros past the width.
-  TK_DEVICE Floats within_row(Floats values, int64_t column) const {
+  template <int N>
+  TK_DEVICE Array<float, N> within_row(Array<float, N> values, int64_t column) const {
+    if (column + N <= width) return values;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = column + i < width ? values[i] : 0;
+    for (int i = 0; i < N; ++i) values[i] = i < int(width - column) ? values[i] : 0;
     return values;
   }
 
@@ -221,6 +230,43 @@ struct Strided {
   }
 };
 
+/// Strided behind calls. In a kernel with many accesses, their cases would be most of the code, and
+/// of the time to compile it.
+struct StridedCalls : Strided {
+  TK_DEVICE Floats load(const Row& row, int64_t column) const {
+    return call_load(*this, row, column);
+  }
+  TK_DEVICE void store(const Row& row, int64_t column, const Floats& values) const {
+    call_store(*this, row, column, values);
+  }
+
+ private:
+  __device__ __noinline__ static Floats call_load(Strided access, Row row, int64_t column) {
+    return access.load(row, column);
+  }
+  __device__ __noinline__ static void call_store(Strided access, Row row, int64_t column,
+                                                 Floats values) {
+    access.store(row, column, values);
+  }
+};
+
+/// `f(Tag<T>{})` for the type of an activation dtype.
+template <class F>
+TK_DEVICE void with_float_type(DType dtype, F f) {
+  if (dtype == DType::kFloat32) return f(Tag<float>{});
+  dtype == DType::kFloat16 ? f(Tag<float16>{}) : f(Tag<bfloat16>{});
+}
+
+/// A thread's vectors of several rows as its columns, or back. It moves no register.
+template <int kRows, int kColumns>
+TK_DEVICE auto swap_axes(const Array<Array<float, kColumns>, kRows>& rows) {
+  Array<Array<float, kRows>, kColumns> columns;
+#pragma unroll
+  for (int i = 0; i < kColumns; ++i)
+    columns[i] = map(rows, [&](const auto& row) { return row[i]; });
+  return columns;
+}
+
 /// One element of an activation dtype.
 TK_DEVICE float load_float(const char* address, DType dtype) {
   if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(address);
@@ -236,10 +282,11 @@ class Operand {
  public:
   Operand() = default;
   TK_DEVICE Operand(Access access, const Row& row, int64_t column, bool wanted = true)
-      : fetched_(access.fetch(row, column, wanted && is_early(row))) {}
+      : fetched_(access.fetch(row, column, wanted && is_early(access, row, column))) {}
 
   TK_DEVICE typename Access::Floats get(Access access, const Row& row, int64_t column) const {
-    if (__builtin_expect(is_early(row), 1)) return access.widen(fetched_, row.dtype);
+    if (__builtin_expect(is_early(access, row, column), 1))
+      return access.widen(fetched_, row.dtype);
     if (row.step == 0) return filled<typename Access::Floats>(load_float(row.data, row.dtype));
     return access.load(row, column);
   }
@@ -248,8 +295,8 @@ class Operand {
   TK_DEVICE const auto& fetched() const { return fetched_; }
 
  private:
-  TK_DEVICE static bool is_early(const Row& row) {
-    return row.step != 0 && Access::can_fetch(row.dtype);
+  TK_DEVICE static bool is_early(Access access, const Row& row, int64_t column) {
+    return (row.step != 0) & access.can_fetch(row, column);
   }
   decltype(Access{}.fetch(Row{}, 0)) fetched_;
 };
@@ -265,6 +312,16 @@ template <class... Arrays>
 bool hold_vectors_or_scalars(int elements, const Arrays&... arrays) {
   return ((arrays.step == 0 || hold_vectors(elements, arrays)) && ...);
 }
+
+/// An access to rows of `width`. The aligned ones need not know it.
+template <class Access>
+TK_INLINE Access access_to(int64_t width) {
+  Access access{};
+  if constexpr (!std::is_empty_v<Access>) access.width = width;
+  return access;
+}
+
+constexpr int vector_size(bool packed) { return packed ? Packed<float16>::kSize : Mixed::kSize; }
 
 /// `f(Access{})` for Packed of `dtype` if `packed`, else for Mixed.
 template <class F>

@@ -20,9 +20,11 @@ struct Math {
 template <class Access, Activation kKind>
 __global__ void __launch_bounds__(kElementwiseThreads)
     activation_kernel(const __grid_constant__ Params p, Access access, int prefetching_blocks) {
-  const auto [row, column, inside] = Place(p.rows, Access::kSize);
   Row gate, up, y;
-  p.rows.at_row(row, [&](const RowIndex& at) { gate = p.gate[at], up = p.up[at], y = p.y[at]; });
+  const auto [row, column, inside] = Place<Access>(p.rows, [&](const RowIndex& at) {
+    gate = p.gate[at], up = p.up[at];
+    return y = p.y[at];
+  });
   if (inside && blockIdx.x < prefetching_blocks) {
     prefetch_l2(gate.address(column));
     if (p.up) prefetch_l2(up.address(column));
@@ -46,12 +48,12 @@ void run(const Params& p, const Launcher& launcher) {
     return p.rows.width % elements == 0 && hold_vectors(elements, p.gate, p.up, p.y);
   };
   const DType dtype = p.up ? wider(p.y.dtype, p.up.dtype) : p.y.dtype;
-  with_best_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
+  with_elementwise_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
     const auto kernel = with_activation_kind(
         p.activation, []<class Kind>(Kind) { return activation_kernel<Access, Kind::value>; });
     launcher.launch(
-        kernel, elementwise_shape(p.rows, Access::kSize),
-        [] { return concat("activation<", Access::kName, ">"); }, p, access,
+        kernel, elementwise_shape<Access>(p.rows),
+        [] { return elementwise_variant<Access>("activation"); }, p, access,
         launcher.device().prefetching_blocks(kElementwiseThreads));
   });
 }

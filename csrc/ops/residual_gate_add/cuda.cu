@@ -12,10 +12,10 @@ using Params = GateParams;
 template <class Access>
 __global__ void __launch_bounds__(kElementwiseThreads)
     gate_kernel(const __grid_constant__ Params p, Access access, int prefetching_blocks) {
-  const auto [row, column, inside] = Place(p.rows, Access::kSize);
   Row residual, update, gate, y;
-  p.rows.at_row(row, [&](const RowIndex& at) {
-    residual = p.residual[at], update = p.update[at], gate = p.gate[at], y = p.y[at];
+  const auto [row, column, inside] = Place<Access>(p.rows, [&](const RowIndex& at) {
+    residual = p.residual[at], update = p.update[at], gate = p.gate[at];
+    return y = p.y[at];
   });
   if (inside && blockIdx.x < prefetching_blocks) {
     prefetch_l2(residual.address(column));
@@ -42,13 +42,13 @@ void run(const Params& p, const Launcher& launcher) {
     return p.rows.width % elements == 0 && hold_vectors(elements, p.residual, p.update, p.y) &&
            hold_vectors_or_scalars(elements, p.gate);
   };
-  with_best_access(wider(p.y.dtype, p.update.dtype), p.rows.width, is_aligned,
-                   [&]<class Access>(Access access) {
-                     launcher.launch(
-                         gate_kernel<Access>, elementwise_shape(p.rows, Access::kSize),
-                         [] { return concat("gate<", Access::kName, ">"); }, p, access,
-                         launcher.device().prefetching_blocks(kElementwiseThreads));
-                   });
+  const DType dtype = wider(p.y.dtype, p.update.dtype);
+  with_elementwise_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
+    launcher.launch(
+        gate_kernel<Access>, elementwise_shape<Access>(p.rows),
+        [] { return elementwise_variant<Access>("gate"); }, p, access,
+        launcher.device().prefetching_blocks(kElementwiseThreads));
+  });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -184,7 +184,7 @@ class HeadPart {
   TK_DEVICE Array<Floats, 2> load_weights() const {
     if (!is_normed()) return {};
     const Row row = weights();
-    if (access.can_fetch(row.dtype)) return widen(fetch(row, true), row.dtype);
+    if (access.can_fetch(row)) return widen(fetch(row, true), row.dtype);
     const Row wide{row.data, row.step, DType::kFloat32};
     return {{holds_[0] ? access.load(wide, 0) : Floats{},
              holds_[1] ? access.load(wide, gap_) : Floats{}}};

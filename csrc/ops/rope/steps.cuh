@@ -1,4 +1,4 @@
-// The arithmetic on a thread's two vectors of a head. Both kernels are made of these steps, so they
+// The arithmetic on a thread's vectors of a head. All kernels are made of these steps, so they
 // give the same bits.
 #pragma once
 
@@ -17,9 +17,9 @@ TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParam
   return index;
 }
 
-template <class Access, class Floats>
-TK_DEVICE Array<Floats, 2> round(Access access, const Array<Floats, 2>& v, DType dtype) {
-  return {{access.round(v[0], dtype), access.round(v[1], dtype)}};
+template <class Access, class Vectors>
+TK_DEVICE Vectors round(Access access, const Vectors& v, DType dtype) {
+  return map(v, [&](const auto& values) { return access.round(values, dtype); });
 }
 
 /// The result of rms_norm, rounded.
@@ -40,7 +40,7 @@ class Angles {
   TK_DEVICE Angles(Access access, const RopeParams::Angles& rows, int pair, bool wanted) {
     if (!wanted) return;
     // One branch for both, so that their loads are in flight together.
-    if (const auto& [cos, sin] = rows; access.can_fetch(cos.dtype)) {
+    if (const auto& [cos, sin] = rows; access.can_fetch(cos)) {
       const auto c = access.fetch(cos, pair), s = access.fetch(sin, pair);
       cos_ = access.widen(c, cos.dtype), sin_ = access.widen(s, cos.dtype);
     } else {
@@ -67,12 +67,12 @@ class Angles {
 };
 
 /// `place(k, put)` calls `put(access, row, column)`, if vector k has a place.
-template <class Floats, class Place>
+template <class Floats, int N, class Place>
 TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, int head,
-                     const Array<Floats, 2>& v, Place place) {
+                     const Array<Floats, N>& v, Place place) {
   const auto each = [&](auto put) {
 #pragma unroll
-    for (int k = 0; k < 2; ++k) {
+    for (int k = 0; k < N; ++k) {
       place(k, [&](auto access, const Row& row, int column) { put(access, row, column, v[k]); });
     }
   };
