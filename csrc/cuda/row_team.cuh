@@ -80,7 +80,9 @@ struct RowPlan {
   int rows_per_block;
   int cluster_log2;
   int prefetching_blocks;
-  int rows_ahead;  ///< How far ahead of its own row a team fetches one into L2, or 0.
+  int rows_ahead;     ///< How far ahead of its own row a team fetches one into L2, or 0.
+  int stages;         ///< Of staged_rows.cuh, per team.
+  int stages_offset;  ///< In shared memory, after what the sums need.
 
   TK_INLINE int cluster() const { return 1 << cluster_log2; }
   TK_INLINE int warps_per_row() const { return unsigned(threads) / kWarpSize << cluster_log2; }
@@ -114,9 +116,9 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, con
 enum class SecondRound { kNone, kSums, kMax };
 
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
-/// A warp holds one run of columns. With four vectors a team has whole warps, so offsets are
+/// A warp holds one run of columns. With kWholeWarps a team has those, so offsets are
 /// constants. It can take one sum, and then the second round that it was made for.
-template <int kSize, int kVectors>
+template <int kSize, int kVectors, bool kWholeWarps>
 class ResidentTeam {
  public:
   TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, SecondRound second)
@@ -126,10 +128,12 @@ class ResidentTeam {
         width_(row_ < rows ? width : 0) {
 #if __CUDA_ARCH__ >= 900
     if (plan.cluster_log2 == 0) return;
-    if (threadIdx.x < (second == SecondRound::kSums ? kMaxRounds : 1)) {
+    if (threadIdx.x == 0) {
       const int bytes = plan.warps_per_row() * sizeof(float);
-      mailbox(threadIdx.x).open(bytes * kVectors);
-      if (second == SecondRound::kMax) mailbox(1).open(bytes);
+      mailbox(0).open(bytes * kVectors);
+      if (second != SecondRound::kNone)
+        mailbox(1).open(second == SecondRound::kSums ? bytes * kVectors : bytes);
+      if (second == SecondRound::kSums) mailbox(2).open(bytes * kVectors);
     }
     __syncwarp();
     cluster_arrive();
@@ -143,6 +147,14 @@ class ResidentTeam {
   }
   TK_DEVICE bool holds(int k) const { return column(k) < width_; }
   TK_DEVICE bool leads() const { return column(0) == 0 && width_ > 0; }
+
+  /// The columns that this block holds of the row.
+  TK_DEVICE int block_first() const { return rank_ * blockDim.x * kVectors * kSize; }
+  TK_DEVICE int block_width() const {
+    return ::max(min(width_ - block_first(), int(blockDim.x * kVectors * kSize)), 0);
+  }
+  /// A barrier for the team's threads in this block.
+  TK_DEVICE static void sync() { blockDim.x > kWarpSize ? __syncthreads() : __syncwarp(); }
 
   /// `f(k, column)` for each of this thread's vectors that lies in the row.
   template <class F>
@@ -194,15 +206,13 @@ class ResidentTeam {
   }
 
  private:
-  static constexpr int kMaxRounds = 3;
-
   TK_DEVICE int warp() const { return (rank_ * blockDim.x + threadIdx.x) / kWarpSize; }
   TK_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
-  TK_DEVICE static int lanes() { return kVectors == 4 ? kWarpSize : min(blockDim.x, kWarpSize); }
+  TK_DEVICE static int lanes() { return kWholeWarps ? kWarpSize : min(blockDim.x, kWarpSize); }
 
 #if __CUDA_ARCH__ >= 900
   TK_DEVICE static Mailbox& mailbox(int round) {
-    __shared__ Mailbox mailboxes[kMaxRounds];
+    __shared__ Mailbox mailboxes[3];
     return mailboxes[round];
   }
 #endif
@@ -250,6 +260,7 @@ class WalkingTeam {
       : row_(int64_t(block) * blockDim.y + threadIdx.y), width_(width), is_live_(row_ < rows) {}
 
   TK_DEVICE int64_t row() const { return row_; }
+  TK_DEVICE static bool writes() { return true; }  ///< Unlike a SplitTeam, in its one launch.
   TK_DEVICE bool leads() const { return is_live_ && threadIdx.x == 0; }
 
   /// `f(column, inside)` for this thread's vectors. All threads make the same number of calls, so

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "ops/norm/resident.cuh"
+#include "ops/norm/transposed.cuh"
 #include "ops/norm/walking.cuh"
 
 namespace tvm_kernels::cuda {
@@ -18,22 +19,33 @@ bool is_aligned(const Params& p, int elements) {
          hold_vectors_or_scalars(elements, p.gate, p.multiplier, p.shift);
 }
 
-bool is_packed(const Params& p) {
-  return p.result_dtype != DType::kFloat32 && all_have(p.result_dtype, p.x, p.addend) &&
-         is_aligned(p, Packed<float16>::kSize);
+bool has_one_16_bit_dtype(const Params& p) {
+  return p.result_dtype != DType::kFloat32 && all_have(p.result_dtype, p.x, p.addend);
 }
 
-std::optional<RowPlan> plan_resident(const Params& p, int elements, const Device& device) {
+// Twice the times that one vector per thread would fill the device.
+int64_t half_waves(const Params& p, int64_t row_vectors, const Device& device) {
+  return 2 * p.rows.count * row_vectors / device.resident_threads();
+}
+
+int vectors_per_thread(const Params& p, int elements, const Device& device) {
   const int64_t row_vectors = p.rows.width / elements;
-  const int max_cluster = device.has_clusters() ? kMaxCluster : 1;
-  if (row_vectors > 4 * kMaxBlockThreads * max_cluster) return std::nullopt;
   // A small call is decided by one thread's latency, and a large one by the bytes in flight.
-  const int64_t waves = 2 * p.rows.count * row_vectors / device.resident_threads();
+  const int64_t waves = half_waves(p, row_vectors, device);
   int vectors = waves == 0 ? 1 : waves < 8 || p.addend ? 2 : 4;
   while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
-  if (vectors == 4 && row_vectors <= 3 * kWarpSize) vectors = 2;
-  // A load should cover a whole cache line, and a group must lie in one vector of each thread.
-  if (row_vectors < 2 * std::max(8, p.group_size / elements)) vectors = 1;
+  // Blocks start too slowly to move less than about 4 KB each, and only teams of a warp share one.
+  if (waves > 0 && !p.addend && row_vectors <= 4 * kWarpSize)
+    vectors = row_vectors > 2 * kWarpSize ? 4 : 2;
+  // A load should cover a cache line, or half of one if there is no other, and a group must lie in
+  // one vector of each thread.
+  return row_vectors < 2 * std::max(p.addend ? 8 : 4, p.group_size / elements) ? 1 : vectors;
+}
+
+std::optional<RowPlan> plan_resident(const Params& p, int64_t row_vectors, int vectors,
+                                     const Device& device) {
+  const int max_cluster = device.has_clusters() ? kMaxCluster : 1;
+  if (row_vectors > vectors * kMaxBlockThreads * max_cluster) return std::nullopt;
   // Several small blocks on a multiprocessor hide each other's reductions, but a cluster has a
   // cost.
   int cluster_log2 = 0;
@@ -51,29 +63,145 @@ std::string family_name(const Params& p) {
   return concat(p.addend ? "add+" : "", kNames[int(p.family)]);
 }
 
+// Each `try_` launches its kernel and returns true, if that takes the call.
+bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
+  const int elements = vector_size(packed);
+  if (!is_aligned(p, elements)) return false;
+  const Device& device = launcher.device();
+  const auto plan =
+      plan_resident(p, p.rows.width / elements, vectors_per_thread(p, elements, device), device);
+  if (!plan) return false;
+  with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
+    const auto variant = [&] {
+      return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p),
+                    packed && is_usual(p, *plan) ? ", usual>" : ">");
+    };
+    launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count), variant, p,
+                    *plan);
+  });
+  return true;
+}
+
+bool try_staged(const Params& p, const Launcher& launcher, bool packed) {
+  if (!is_aligned(p, 1)) return false;
+  const Device& device = launcher.device();
+  const int elements = vector_size(packed);
+  const auto plan_for = [&](bool usual) {
+    const int vectors = staged_vectors(p.family, packed, p.addend || !usual);
+    // A group must lie in one vector of each thread.
+    const int least = vectors * std::max(kLeastStagingThreads, p.group_size / elements);
+    return plan_resident(p, std::max<int64_t>(ceil_div<int64_t>(p.rows.width, elements), least),
+                         vectors, device);
+  };
+  auto plan = plan_for(true);
+  const bool usual = packed && p.family != NormFamily::kQuantized && plan && is_usual(p, *plan);
+  if (!usual) plan = plan_for(false);
+  if (!plan) return false;
+  LaunchShape shape = plan->shape(p.rows.count);
+  plan->stages = 1 + bool(p.addend) + bool(p.unquantized);
+  plan->stages_offset = shape.shared_bytes;
+  shape.shared_bytes +=
+      plan->stages * plan->rows_per_block * stage_bytes(plan->threads, plan->vectors);
+  constexpr int kOwnBytes = 1024;  // More than the kernel declares.
+  if (shape.shared_bytes + kOwnBytes > device.shared_bytes_per_block) return false;
+  with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
+    const auto variant = [&] {
+      return concat("staged<", Access::kName, ", ", family_name(p), usual ? ", usual>" : ">");
+    };
+    launcher.launch(select_staged_kernel<Access>(p, usual), shape, variant, p, *plan);
+  });
+  return true;
+}
+
+bool is_modulated(const Params& p) { return p.family == NormFamily::kModulated; }
+
+// The other kernels are compiled for the modulated family, and for the rest.
+auto variant_of(const char* kernel, const Params& p) {
+  return [&p, kernel] { return concat(kernel, is_modulated(p) ? "<modulated>" : "<rms>"); };
+}
+
+// Whether the vectors of a column's neighbouring rows are aligned.
+bool lies_side_by_side(Rows rows) {
+  std::swap(rows.step, rows.stride[0]);
+  return hold_vectors(TransposedPlan::kRows, rows);
+}
+
+bool try_transposed(const Params& p, const Launcher& launcher) {
+  constexpr int kSize = Strided::kSize, kRows = TransposedPlan::kRows;
+  const bool transposes_output = lies_side_by_side(p.y);
+  if (p.family == NormFamily::kQuantized || p.addend || p.inv_rms || !p.rows.is_compact() ||
+      p.rows.width == 0 || p.rows.width > kSize * TransposedPlan::kMaxThreads ||
+      p.rows.extent[0] % kRows != 0 || !lies_side_by_side(p.x) ||
+      !(transposes_output || (p.rows.width % kSize == 0 && hold_vectors(kSize, p.y))) ||
+      p.multiplier.stride[0] != 0 || p.shift.stride[0] != 0)
+    return false;
+  const Device& device = launcher.device();
+  const int vectors = ceil_div<int>(p.rows.width, kSize);
+  // 16 threads of 16-bit rows cover a cache line of a column. Fewer leave a warp more of each row
+  // to store, and make smaller blocks, which hide each other's reductions.
+  const int least_beside = transposes_output && p.family == NormFamily::kPlain ? 16 : 8;
+  const int beside = std::bit_floor<unsigned>(
+      std::min(TransposedPlan::kMaxThreads / vectors, std::max(least_beside, 128 / vectors)));
+  const int threads = round_up(beside * vectors, kWarpSize), rows = beside * kRows;
+  const TransposedPlan plan{.beside_log2 = std::countr_zero<unsigned>(beside),
+                            .vectors = vectors,
+                            .sum_lanes = PartSums<kSize>::lanes(vectors),
+                            .transposes_output = transposes_output,
+                            .prefetching_blocks = device.prefetching_blocks(threads) / 2,
+                            .rows_ahead = rows_ahead(p.rows.width * p.x.stride[0], device)};
+  const int shared_bytes = rows * (PartSums<kSize>::floats(vectors) + 1) * sizeof(float);
+  launcher.launch(is_modulated(p) ? transposed_kernel<true> : transposed_kernel<false>,
+                  {.blocks = ceil_div<int64_t>(p.rows.count, rows),
+                   .threads_x = threads,
+                   .shared_bytes = shared_bytes},
+                  variant_of("transposed", p), p, plan);
+  return true;
+}
+
+bool try_split(const Params& p, const Launcher& launcher) {
+  constexpr int kLeastWidth = 1 << 16;  // A row's 32 blocks would have too little to do below it.
+  constexpr int64_t kMostPrefetched = 1 << 23;  // Elements. More would not stay in L2.
+  const auto is_y = [&](const auto&... inputs) {
+    return ((inputs && inputs.data == p.y.data) || ...);
+  };
+  // A segment of 8-bit values has no byte to spare.
+  const bool has_room = p.family == NormFamily::kQuantized ? p.y.holds_vectors(1, sizeof(float))
+                                                           : hold_vectors(1, p.y);
+  if (p.rows.width < kLeastWidth || p.rows.axes > 1 || !has_room ||
+      is_y(p.x, p.addend, p.gate, p.multiplier, p.shift, p.weight, p.bias, p.smooth_scale))
+    return false;
+  const int reductions = p.centered ? 3 : p.scale && p.group_size == 0 ? 2 : 1;
+  const auto launch_all = [&](auto kernel, auto variant) {
+    const bool prefetches = p.rows.count * p.rows.width <= kMostPrefetched;
+    for (int launch = 0; launch <= reductions; ++launch) {
+      launcher.launch(kernel, {p.rows.count * SplitTeam::kBlocks, SplitTeam::kThreads}, variant, p,
+                      SplitPlan{launch, reductions, prefetches && launch == 0});
+    }
+  };
+  if (is_modulated(p) || !has_one_16_bit_dtype(p) || !is_aligned(p, SplitTeam::kSize)) {
+    launch_all(
+        is_modulated(p) ? split_kernel<StridedCalls, true> : split_kernel<StridedCalls, false>,
+        variant_of("split", p));
+  } else if (p.result_dtype == DType::kFloat16) {
+    launch_all(split_kernel<Packed<float16>, false>, [] { return "split<rms, float16>"; });
+  } else {
+    launch_all(split_kernel<Packed<bfloat16>, false>, [] { return "split<rms, bfloat16>"; });
+  }
+  return true;
+}
+
 }  // namespace
 
 template <>
 void run(const Params& p, const Launcher& launcher) {
-  const bool packed = is_packed(p);
-  const int elements = packed ? Packed<float16>::kSize : Mixed::kSize;
-  if (packed || is_aligned(p, elements)) {
-    if (const auto plan = plan_resident(p, elements, launcher.device())) {
-      return with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
-        const auto variant = [&] {
-          return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ",
-                        family_name(p), packed && is_usual(p, *plan) ? ", usual>" : ">");
-        };
-        launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count),
-                        variant, p, *plan);
-      });
-    }
-  }
-  const bool is_modulated = p.family == NormFamily::kModulated;
-  launcher.launch(
-      is_modulated ? walking_kernel<true> : walking_kernel<false>,
-      WalkingTeam::shape(p.rows.count, p.rows.width),
-      [&] { return is_modulated ? "walking<modulated>" : "walking<rms>"; }, p);
+  const bool packed = has_one_16_bit_dtype(p);
+  // Vectors of four 16-bit elements start sooner than staged ones, and stream more slowly.
+  const bool is_small = half_waves(p, p.rows.width / Mixed::kSize, launcher.device()) < 2;
+  if (try_resident(p, launcher, packed) || (is_small && try_resident(p, launcher, false)) ||
+      try_staged(p, launcher, packed) || try_transposed(p, launcher) || try_split(p, launcher))
+    return;
+  launcher.launch(is_modulated(p) ? walking_kernel<true> : walking_kernel<false>,
+                  WalkingTeam::shape(p.rows.count, p.rows.width), variant_of("walking", p), p);
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,32 +1,44 @@
-// The norm of aligned rows, which reads each row once, into registers.
+// The norm of contiguous rows, which reads each row once, into registers. Rows that are not made
+// of aligned vectors come and go through shared memory.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
 
+#include "cuda/staged_rows.cuh"
 #include "ops/norm/steps.cuh"
 
 namespace tvm_kernels::cuda {
 
+/// What a kernel is compiled for. Rare staged calls share one kernel, which saves build time.
+enum class Addend { kAbsent, kPresent, kEither };
+
 /// One thread's part of a row. It stores a vector only after all its loads there, so any output may
 /// be any input.
-template <class Access, int kVectors, NormFamily kFamily, bool kAdd>
+template <class Access, int kVectors, NormFamily kFamily, Addend kAddend>
 class ResidentNorm {
  public:
   TK_DEVICE ResidentNorm(const NormParams& p, const RowPlan& plan)
       : p_(p),
+        plan_(plan),
         team_(plan, p.rows.count, p.rows.width,
               kQuant && has_row_scale(p) ? SecondRound::kMax
               : kModulated && p.centered ? SecondRound::kSums
                                          : SecondRound::kNone),
+        access(access_to<Access>(p.rows.width)),
         at_(p.rows.locate_compact(team_.row())),
-        x_(p.x[at_]),
-        addend_(p.addend[at_]),
-        y_(p.y[at_]),
+        x_(activations(p.x)),
+        addend_(activations(p.addend)),
+        y_(kQuant ? p.y[at_] : activations(p.y)),
         factor_row_(kModulated ? p.multiplier[at_] : p.weight) {}
 
   TK_DEVICE void prefetch() const {
     if (__builtin_expect(!team_.prefetches(), 1)) return;
-    prefetch_row(0);
+    if constexpr (kStaged) {
+      stage(kMain).prefetch(x_);
+      if (adds()) stage(kSum).prefetch(addend_);
+    } else {
+      prefetch_row(0);
+    }
     if (team_.row() == 0) {
       team_.each([&](int, int column) {
         const auto prefetch = [&](const Row& row) {
@@ -40,30 +52,31 @@ class ResidentNorm {
     }
   }
 
-  TK_DEVICE void load(int rows_ahead) {
-    h_ = fetch(x_);
-    const Vectors addend = kAdd ? fetch(addend_) : Vectors{};
+  TK_DEVICE void load() {
+    start_inputs();
     const Operands gate = kModulated && kAdd && kVectors < 4 ? start(p_.gate[at_]) : Operands{};
     // With many vectors, these wait for the addend's registers.
     constexpr bool kHasRoom = !kAdd || kVectors < (kModulated ? 2 : 4);
     if (kHasRoom) start_operands();
     if (kQuant) scale_ = static_scale(p_);
-    if (rows_ahead > 0 && at_.at[0] + rows_ahead < p_.rows.extent[0]) prefetch_row(rows_ahead);
+    const int ahead = kStaged ? 0 : plan_.rows_ahead;  // Staged rows are faster without.
+    if (ahead > 0 && at_.at[0] + ahead < p_.rows.extent[0]) prefetch_row(ahead);
+    if constexpr (kStaged) finish_inputs();
 
-    if constexpr (kAdd && kModulated) {
+    if (adds() && kModulated) {
       team_.each([&](int k, int column) {
         const Floats sum =
-            gated_sum(p_, access, hidden(k), access.widen(addend[k], addend_.dtype), [&] {
+            gated_sum(p_, access, hidden(k), access.widen(addend(k), addend_.dtype), [&] {
               const Row row = p_.gate[at_];
               return (kVectors < 4 ? gate[k] : Operand(access, row, column))
                   .get(access, row, column);
             });
         h_[k] = access.narrow(sum, p_.hidden_dtype);
       });
-    } else if constexpr (kAdd) {
+    } else if (adds()) {
 #pragma unroll
       for (int k = 0; k < kVectors; ++k)
-        h_[k] = access.add(h_[k], x_.dtype, addend[k], addend_.dtype);
+        h_[k] = access.add(h_[k], x_.dtype, addend(k), addend_.dtype);
     }
     if (!kHasRoom) start_operands();
   }
@@ -79,22 +92,26 @@ class ResidentNorm {
     }
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
-      parts[k] = !kModulated || team_.holds(k) ? sum_of_squares(deviation(k)) : 0;
+      parts[k] = squares_of(k);
     }
     Moments moments{mean_, team_.sum(parts, centered)};
     // Teams that share a warp must all take part in a sum.
-    if (kModulated && __any_sync(kAllLanes, moments.is_flat(width)))
-      moments = recenter(team_, h_, p_.hidden_dtype, width, moments);
+    if (kModulated && __any_sync(kAllLanes, moments.is_flat(width))) {
+      moments = kVectors == 2
+                    ? recenter(team_, access, h_, p_.hidden_dtype, width, moments)
+                    : recenter_out_of_line(team_, access, h_, p_.hidden_dtype, width, moments);
+    }
     mean_ = moments.mean;
     inv_rms_ = inverse_rms(moments.squares, p_.inverse_width, p_.eps);
   }
 
   TK_DEVICE void store() {
-    const Row result = kQuant ? p_.unquantized[at_] : y_, sum_out = p_.sum_out[at_],
-              shifts = p_.shift[at_];
+    const Row result = target(kMain, kQuant ? activations(p_.unquantized) : y_),
+              sum_out = target(kSum, activations(p_.sum_out)), shifts = p_.shift[at_];
+    if (kStaged) team_.sync();  // The results replace the inputs.
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
-      if constexpr (kModulated && !kSame<Access, Mixed>) {
+      if constexpr (kModulated && !kSame<Access, Mixed> && !kStaged) {
         if (p_.stepwise && has_packed_modulation(p_)) {
           const Raw n = access.narrow(deviation(k) * inv_rms_, p_.result_dtype);
           access.put(y_, column,
@@ -112,24 +129,74 @@ class ResidentNorm {
       };
       Floats v = normalize(p_, access, deviation(k), inv_rms_,
                            [&] { return kModulated ? access.load(p_.weight, column) : factor(); });
-      if (kModulated) v = modulate(p_, access, v, column, factor, shift);
-      if (kQuant) z[k] = smooth(p_, access, v, column);
+      const auto bias = [&] { return access.load(p_.bias, column); };
+      if (kModulated) v = modulate(p_, access, v, bias, factor, shift);
+      if (kQuant) z[k] = access.within_row(smooth(p_, access, v, column), column);
       if (!kQuant || p_.unquantized) access.store(result, column, v);
       if (kAdd && p_.sum_out) access.put(sum_out, column, h_[k]);
     });
     if (!kModulated && p_.inv_rms && team_.leads()) store_float(p_.inv_rms[at_], 0, inv_rms_);
     if constexpr (kQuant) store_quantized(z);
+    if constexpr (kStaged) copy_results();
   }
 
  private:
   static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
   static constexpr bool kModulated = kFamily == NormFamily::kModulated;
-  using Team = ResidentTeam<Access::kSize, kVectors>;
+  static constexpr bool kAdd = kAddend != Addend::kAbsent;
+  static constexpr bool kStaged = kIsStaged<Access>;
+  using Team = ResidentTeam<Access::kSize, kVectors, kVectors == 4 && !kStaged>;
   using Floats = typename Access::Floats;
   using Vectors = Array<Raw, kVectors>;
 
   using Operands = Array<Operand<Access>, kVectors>;
   static constexpr bool kShiftIsEarly = kModulated && kVectors < 4;
+
+  // The stages: of x and then the result, of the addend and then the sum, and of a quantised
+  // result.
+  enum Use { kMain, kSum, kQuantized };
+
+  // This team's row, with a step that the compiler may know.
+  TK_DEVICE Row activations(const Rows& rows) const {
+    return {rows[at_].data, kStaged ? float_size(access.dtype_of(rows)) : rows.step, rows.dtype};
+  }
+  TK_DEVICE bool adds() const { return kAddend == Addend::kEither ? bool(p_.addend) : kAdd; }
+
+  TK_DEVICE Stage<kVectors> stage(Use use) const {
+    const int index = use != kQuantized ? use : p_.unquantized ? plan_.stages - 1 : kMain;
+    return {plan_, index, team_.block_first(), team_.block_width()};
+  }
+  TK_DEVICE Row target(Use use, const Row& output) const {
+    return kStaged ? stage(use).in_place_of(output) : output;
+  }
+
+  TK_DEVICE void start_inputs() {
+    if constexpr (kStaged) {
+      x_ends_ = stage(kMain).start_copy(x_);
+      if (adds()) addend_ends_ = stage(kSum).start_copy(addend_);
+      commit_copies();
+    } else {
+      h_ = fetch(x_);
+      if (kAdd) fetched_addend_ = fetch(addend_);
+    }
+  }
+  TK_DEVICE void finish_inputs() {
+    stage(kMain).finish_copy(x_, x_ends_);
+    if (adds()) stage(kSum).finish_copy(addend_, addend_ends_);
+    wait_for_copies();
+    team_.sync();
+    h_ = team_.map_vectors([&](int column, bool) { return stage(kMain).fetch(x_, column); });
+  }
+  TK_DEVICE Raw addend(int k) const {
+    return kStaged ? stage(kSum).fetch(addend_, team_.column(k)) : fetched_addend_[k];
+  }
+  TK_DEVICE void copy_results() const {
+    team_.sync();
+    if (!kQuant || p_.unquantized)
+      stage(kMain).template copy_to<uint16>(kQuant ? activations(p_.unquantized) : y_);
+    if (p_.sum_out) stage(kSum).template copy_to<uint16>(activations(p_.sum_out));
+    if (kQuant) stage(kQuantized).template copy_to<uint8>(y_);
+  }
 
   TK_DEVICE Vectors fetch(const Row& row) const {
     return team_.map_vectors(
@@ -146,14 +213,30 @@ class ResidentNorm {
 
   TK_DEVICE Floats hidden(int k) const { return access.widen(h_[k], p_.hidden_dtype); }
   TK_DEVICE Floats deviation(int k) const { return kModulated ? hidden(k) - mean_ : hidden(k); }
+  TK_DEVICE float squares_of(int k) const {
+    if (!kModulated) return sum_of_squares(hidden(k));
+    const auto about = [&](float mean) {
+      return sum_of_squares(access.within_row(hidden(k) - mean, team_.column(k)));
+    };
+    // A vector outside the row is zeros. Without a branch, its deviations stay in registers, for
+    // which only one vector has room.
+    if (kVectors == 1) return about(team_.holds(k) ? mean_ : 0);
+    return team_.holds(k) ? about(mean_) : 0;
+  }
 
-  // Out of line: a jump over this code would cost every small call a tenth of its time.
-  __device__ __noinline__ static Moments recenter(Team team, Vectors h, DType dtype, Width width,
-                                                  Moments moments) {
+  TK_DEVICE static Moments recenter(Team team, Access access, Vectors h, DType dtype, Width width,
+                                    Moments moments) {
     Array<float, kVectors> parts{};
-    team.each(
-        [&](int k, int) { parts[k] = fold(Access::widen(h[k], dtype) - moments.mean, Sum{}); });
+    team.each([&](int k, int column) {
+      parts[k] = fold(access.within_row(access.widen(h[k], dtype) - moments.mean, column), Sum{});
+    });
     return moments.recentered(width, team.sum(parts, 2));
+  }
+  // A jump over that code costs a small call 5%. With two vectors, the registers that a call takes
+  // cost more.
+  template <class... Arguments>
+  __device__ __noinline__ static Moments recenter_out_of_line(Arguments... arguments) {
+    return recenter(arguments...);
   }
 
   TK_DEVICE void prefetch_row(int ahead) const {
@@ -176,16 +259,19 @@ class ResidentNorm {
       const int column = team_.column(k);
       if (p_.group_size)
         reciprocal = reciprocal_of(group_scale(p_, scales, z[k], column, team_.holds(k)));
-      if (team_.holds(k)) access.store_bytes(y_, column, quantize(z[k] * reciprocal, p_.quant));
+      if (team_.holds(k))
+        access.store_bytes(target(kQuantized, y_), column, quantize(z[k] * reciprocal, p_.quant));
     }
   }
 
   const NormParams& p_;
+  const RowPlan& plan_;
   const Team team_;
-  const Access access{};
+  const Access access;
   const CompactIndex at_;
   const Row x_, addend_, y_, factor_row_;  // The factor is the weight, or the multiplier.
-  Vectors h_;
+  Vectors h_, fetched_addend_;
+  typename Stage<kVectors>::Ends x_ends_, addend_ends_;
   Operands factor_, shift_;
   float mean_ = 0, inv_rms_, scale_;
 };
@@ -214,17 +300,17 @@ inline bool is_usual(NormParams p, RowPlan plan) {
   return usual;
 }
 
-template <class Access, int kVectors, NormFamily kFamily, bool kAdd, bool kUsual>
+template <class Access, int kVectors, NormFamily kFamily, Addend kAddend, bool kUsual>
 __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
   if constexpr (kUsual) {
     each_usual_option(p, plan, kVectors, kFamily, Access::kDType,
                       [](auto& option, auto value) { option = value; });
   }
-  ResidentNorm<Access, kVectors, kFamily, kAdd> norm(p, plan);
+  ResidentNorm<Access, kVectors, kFamily, kAddend> norm(p, plan);
   norm.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
-  norm.load(plan.rows_ahead);
+  norm.load();
   norm.reduce();
   norm.store();
 }
@@ -237,13 +323,36 @@ ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) 
   return with_family(p, [&]<class Family, class Add>(Family, Add) {
     const auto with_vectors = [&]<int kVectors>() {
       constexpr bool kHasUsual = !kSame<Access, Mixed>;
+      constexpr Addend kAddend = Add::value ? Addend::kPresent : Addend::kAbsent;
       return is_usual(p, plan)
-                 ? resident_kernel<Access, kVectors, Family::value, Add::value, kHasUsual>
-                 : resident_kernel<Access, kVectors, Family::value, Add::value, false>;
+                 ? resident_kernel<Access, kVectors, Family::value, kAddend, kHasUsual>
+                 : resident_kernel<Access, kVectors, Family::value, kAddend, false>;
     };
     return plan.vectors == 1   ? with_vectors.template operator()<1>()
            : plan.vectors == 2 ? with_vectors.template operator()<2>()
                                : with_vectors.template operator()<4>();
+  });
+}
+
+/// Staged rows have one count of vectors for each kernel. Four spread the long set-up further,
+/// where the registers allow them.
+constexpr int staged_vectors(NormFamily family, bool packed, bool may_add) {
+  return family == NormFamily::kPlain && !(packed && may_add) ? 4 : 2;
+}
+
+template <class Aligned>
+ResidentKernel select_staged_kernel(const NormParams& p, bool is_usual) {
+  return with_family(p, [&]<class Family, class Add>(Family, Add) -> ResidentKernel {
+    constexpr NormFamily kFamily = Family::value;
+    constexpr bool kPacked = !kSame<Aligned, Mixed>;
+    if constexpr (kPacked && kFamily != NormFamily::kQuantized) {
+      constexpr Addend kAddend = Add::value ? Addend::kPresent : Addend::kAbsent;
+      if (is_usual)
+        return resident_kernel<Staged<Aligned>, staged_vectors(kFamily, true, Add::value), kFamily,
+                               kAddend, true>;
+    }
+    return resident_kernel<Staged<Aligned>, staged_vectors(kFamily, kPacked, true), kFamily,
+                           Addend::kEither, false>;
   });
 }
 
@@ -252,5 +361,8 @@ extern template ResidentKernel select_resident_kernel<Packed<float16>>(const Nor
 extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&,
                                                                         const RowPlan&);
 extern template ResidentKernel select_resident_kernel<Mixed>(const NormParams&, const RowPlan&);
+extern template ResidentKernel select_staged_kernel<Packed<float16>>(const NormParams&, bool);
+extern template ResidentKernel select_staged_kernel<Packed<bfloat16>>(const NormParams&, bool);
+extern template ResidentKernel select_staged_kernel<Mixed>(const NormParams&, bool);
 
 }  // namespace tvm_kernels::cuda

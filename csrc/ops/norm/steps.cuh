@@ -1,4 +1,4 @@
-// The arithmetic of a norm on one vector. Both kernels are made of these steps, so they give the
+// The arithmetic of a norm on one vector. All kernels are made of these steps, so they give the
 // same bits. An operand is passed as a function, which is called only if the operand is present.
 #pragma once
 
@@ -56,11 +56,11 @@ TK_DEVICE Floats normalize(const NormParams& p, Access access, Floats v, float i
   return v;
 }
 
-template <class Access, class Multiplier, class Shift, class Floats = typename Access::Floats>
-TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, int64_t column,
+template <class Access, class Bias, class Multiplier, class Shift,
+          class Floats = typename Access::Floats>
+TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, Bias bias,
                           Multiplier multiplier, Shift shift) {
-  if (p.bias)
-    v = (p.rounds_norm ? access.round(v, p.result_dtype) : v) + access.load(p.bias, column);
+  if (p.bias) v = (p.rounds_norm ? access.round(v, p.result_dtype) : v) + bias();
   if (p.stepwise) v = access.round(v, p.result_dtype);
   if (p.multiplier) {
     const Floats factor = multiplier() + p.multiplier_offset;

@@ -1,23 +1,19 @@
 // The norm of rows of any strides and width, which reads the row again for each reduction. Only the
-// last pass writes, so any output may be any input.
+// last pass writes results, so with a WalkingTeam any output may be any input. A SplitTeam takes
+// a few very wide rows.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
 
+#include "cuda/split_team.cuh"
 #include "ops/norm/steps.cuh"
 
 namespace tvm_kernels::cuda {
 
-template <bool kModulated>
-__global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
-    walking_kernel(const __grid_constant__ NormParams p) {
-  using Floats = Strided::Floats;
-  const Strided access{p.rows.width};
-  const WalkingTeam team(p.rows.count, p.rows.width);
-  const RowIndex at = p.rows.locate(team.row());
-  wait_for_previous_kernel();
-  release_next_kernel();
-
+template <class Access, bool kModulated, class Team>
+TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
+  using Floats = typename Access::Floats;
+  const auto access = access_to<Access>(p.rows.width);
   const auto lazily = [&](const Rows& rows, int64_t column) {
     return [&, column] { return access.load(rows[at], column); };
   };
@@ -63,13 +59,16 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
     scale = scale_for(team.max(largest), p.quant);
   }
 
+  if (!team.writes()) return;
   team.each([&](int64_t column, bool inside) {
     Floats z{};
     if (inside) {
       const Floats h = hidden(column);
       Floats v = normalized(h, column);
       if (kModulated)
-        v = modulate(p, access, v, column, lazily(p.multiplier, column), lazily(p.shift, column));
+        v = modulate(
+            p, access, v, [&] { return access.load(p.bias, column); }, lazily(p.multiplier, column),
+            lazily(p.shift, column));
       if (is_quantized) z = smooth(p, access, v, column);
       if (const Rows& to = is_quantized ? p.unquantized : p.y) access.store(to[at], column, v);
       if (p.sum_out) access.store(p.sum_out[at], column, h);
@@ -80,6 +79,45 @@ __global__ void __launch_bounds__(WalkingTeam::kMaxThreads)
   });
   if (p.inv_rms && team.leads()) store_float(p.inv_rms[at], 0, inv_rms);
   if (has_row_scale(p) && team.leads()) store_float(p.scale[at], 0, scale);
+}
+
+template <bool kModulated>
+__global__ void __launch_bounds__(WalkingTeam::kMaxThreads, 2)
+    walking_kernel(const __grid_constant__ NormParams p) {
+  const WalkingTeam team(p.rows.count, p.rows.width);
+  const RowIndex at = p.rows.locate(team.row());
+  wait_for_previous_kernel();
+  release_next_kernel();
+  // Calls would slow the smaller kernel by a third, and do not slow the larger one.
+  walk<std::conditional_t<kModulated, StridedCalls, Strided>, kModulated>(p, team, at);
+}
+
+struct SplitPlan {
+  int launch;
+  int reductions;   ///< The most that `walk` takes of a row.
+  bool prefetches;  ///< All that this launch and the later ones read.
+};
+
+/// Few rows leave it bound by instructions, of which a Packed access has half as many.
+template <class Access, bool kModulated>
+__global__ void __launch_bounds__(SplitTeam::kThreads)
+    split_kernel(const __grid_constant__ NormParams p, SplitPlan plan) {
+  const RowIndex at{{SplitTeam::row()}, true};
+  const SplitTeam team(p.rows.width, p.y[at], plan.launch, plan.reductions);
+  if (plan.prefetches) {
+    team.each([&](int64_t column, bool inside) {
+      const auto prefetch = [&](const Row& row) {
+        if (inside && row) prefetch_l2(row.address(column));
+      };
+      prefetch(p.x[at]), prefetch(p.addend[at]);
+      if (team.row() > 0) return;
+      prefetch(p.weight);
+      if (kModulated) prefetch(p.multiplier), prefetch(p.shift);
+    });
+  }
+  wait_for_previous_kernel();
+  release_next_kernel();
+  walk<Access, kModulated>(p, team, at);
 }
 
 }  // namespace tvm_kernels::cuda
