@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, explain, fetch, normal, verify
+from harness import ACTIVATIONS, assert_same_bits, call, explain, fetch, normal, verify
 from hosts import Placed, poison
 from paged import paged, with_wide_table
 
@@ -22,18 +22,18 @@ def reach(get_host):
     """Verifies a call, and returns the kernels that it ran."""
     host = get_host("torch-cuda")
 
-    def run(op, *args, **options):
-        verify(host, op, *args, **options)
-        return re.findall(r"cuda sm_\d+ (.*?), grid", explain(host, op, *args, **options))
+    def run(op, x, *args, x_layout="contiguous", **options):
+        expected = verify(host, op, x, *args, **options)
+        x = host.put(x, x_layout)
+        assert_same_bits(call(host, op, x, *args, **options), expected)
+        return re.findall(r"cuda sm_\d+ (.*?), grid", explain(host, op, x, *args, **options))
 
     return run
 
 
-@pytest.mark.parametrize("dtype", ACTIVATIONS)
-@pytest.mark.parametrize(("vectors", "rows", "width"), [(1, 3, 1024), (2, 3, 8192), (4, 3, 16384)])
-def test_resident_norms(reach, dtype, vectors, rows, width, rng):
-    width //= 2 if dtype == "float32" else 1
-    x, row = normal(rng, (rows, width), dtype), normal(rng, width, dtype)
+def reach_families(reach, rng, shape, dtype):
+    """Yields each family's name, whether its options were the usual ones, and its kernels."""
+    x, row = normal(rng, shape, dtype), normal(rng, shape[-1], dtype)
     for adds, is_usual in itertools.product((False, True), repeat=2):
         rare = {} if is_usual else {"return_inv_rms": True}
         rms = {"residual": x if adds else None, **rare}
@@ -43,34 +43,75 @@ def test_resident_norms(reach, dtype, vectors, rows, width, rng):
             "quantized": reach(tk.fused_rms_norm, x, row, quant="int8", **rms),
             "modulated": reach(*modulated, row, row, bias=None if is_usual else row),
         }
-        usual = ", usual" * (is_usual and dtype != "float32")
         for family, kernels in ran.items():
-            assert kernels == [
-                f"resident<{ACCESSES[dtype]}, {vectors} vectors, {'add+' * adds}{family}{usual}>"
-            ]
+            yield "add+" * adds + family, is_usual and dtype != "float32", kernels
 
 
-@pytest.mark.parametrize("dtype", [*ACTIVATIONS, "strided"])
-def test_other_row_kernels(reach, dtype, rng):
-    access, width = ACCESSES.get(dtype, dtype), 63 if dtype == "strided" else 64
-    x = normal(rng, (5, 3, width), dtype if dtype in ACCESSES else "float16")
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize(("vectors", "rows", "width"), [(1, 3, 1024), (2, 3, 8192), (4, 3, 16384)])
+def test_resident_norms(reach, dtype, vectors, rows, width, rng):
+    width //= 2 if dtype == "float32" else 1
+    for family, is_usual, kernels in reach_families(reach, rng, (rows, width), dtype):
+        usual = ", usual" * is_usual
+        assert kernels == [f"resident<{ACCESSES[dtype]}, {vectors} vectors, {family}{usual}>"]
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("width", [81, 4095])
+def test_staged_norms(reach, dtype, width, rng):
+    for family, is_usual, kernels in reach_families(reach, rng, (9, width), dtype):
+        usual = ", usual" * (is_usual and "quantized" not in family)
+        assert kernels == [f"staged<{ACCESSES[dtype]}, {family}{usual}>"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "shape", "layout", "launches"),
+    [
+        ("transposed", (12, 96), "transposed", (1, 1)),
+        ("walking", (12, 96), "stepped", (1, 1)),
+        ("split", (2, 300_001), "contiguous", (2, 4)),
+    ],
+)
+def test_other_norms(reach, kernel, shape, layout, launches, rng):
+    x = normal(rng, shape, "bfloat16")
+    assert reach(tk.rms_norm, x, x_layout=layout) == [f"{kernel}<rms>"] * launches[0]
+    assert reach(tk.layer_norm, x, x_layout=layout) == [f"{kernel}<modulated>"] * launches[1]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_split_norms_of_aligned_rows(reach, dtype, rng):
+    """So wide that a block adds its segments in two batches."""
+    x = normal(rng, (1, 2**21 + 4096), dtype)
+    assert reach(tk.rms_norm, x) == [f"split<rms, {dtype}>"] * 2
+    assert reach(tk.fused_rms_norm, x, quant="int8") == [f"split<rms, {dtype}>"] * 3
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("layout", ["contiguous", "misaligned", "stepped"])
+def test_other_row_kernels(reach, dtype, layout, rng):
+    aligned = ACCESSES[dtype] if layout == "contiguous" else "strided"
+    access = f"unaligned {ACCESSES[dtype]}" if layout == "misaligned" else aligned
+    x, view = normal(rng, (5, 3, 64), dtype), {"x_layout": layout}
     lse, angles = normal(rng, (5, 3), "float32"), normal(rng, (5, 16), "float32")
-    assert reach(tk.residual_gate_add, x, x, x) == [f"gate<{access}>"]
+    assert reach(tk.residual_gate_add, x, x, x, **view) == [f"gate<{access}>"]
     for kind in ("silu", "gelu", "gelu_tanh"):
-        assert reach(tk.gated_activation, x, x, activation=kind) == [f"activation<{access}>"]
-    assert reach(tk.merge_attention, x, lse, x, -lse) == [f"rows<{access}>"]
-    assert reach(tk.rope, x, angles, angles) == [
-        "walking" if width == 63 else f"resident<{access}>"
-    ]
-    if width == 64:
-        assert reach(tk.rope, x, angles, angles, norm_weight=x[0, 0]) == [
-            f"resident<{access}, normed>"
+        assert reach(tk.gated_activation, x, x, activation=kind, **view) == [
+            f"activation<{access}>"
         ]
-    else:
-        assert reach(tk.rms_norm, x) + reach(tk.layer_norm, x) == [
-            "walking<rms>",
-            "walking<modulated>",
+    assert reach(tk.merge_attention, x, lse, x, -lse, **view) == [f"rows<{aligned}>"]
+    for weight, normed in ((None, ""), (x[0, 0], ", normed")):
+        assert reach(tk.rope, x, angles, angles, norm_weight=weight, **view) == [
+            f"resident<{aligned}{normed}>" if layout == "contiguous" else "walking"
         ]
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize(("pairs", "norm"), [(47, 0), (48, 96), (48, 5 * 96)])
+def test_rope_by_exchange(reach, dtype, pairs, norm, rng):
+    x, angles = normal(rng, (7, 5, 96), dtype), normal(rng, (7, pairs), "float32")
+    weight = normal(rng, norm, dtype) if norm else None
+    kernels = reach(tk.rope, x, angles, angles, norm_weight=weight)
+    assert kernels == [f"exchanging<{ACCESSES[dtype]}>"]
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
