@@ -1,5 +1,6 @@
 """The cases of the other operators of a layer, one at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +10,8 @@ from torch.nn import functional
 
 import tvm_kernels as tk
 
-from .case import OURS, Case, Inputs, direct, eager, random, with_pytorch
-from .rows import EPS, ROW_SHAPES, norm, streaming_case
+from .case import MB, OURS, Case, Inputs, Target, direct, eager, random, with_pytorch
+from .rows import EPS, ROW_SHAPES, add_norm, gate_add, norm, streaming_case
 
 _on_gpu = functools.partial(random, "cuda")
 
@@ -117,6 +118,50 @@ def _activation_case(kind: str, rows: int, width: int) -> Case:
     return _case(f"gated_activation, {kind}, {rows}x{width}", 6 * rows * width, plain, ours, make)
 
 
+def _awkward(case: Case, of_ceiling: float | None = 0.85) -> Case:
+    """A shape beside the usual ones is held to the peers, and if it is large to less of a copy."""
+    targets = [Target("peers", 1)]
+    if of_ceiling and case.bytes >= 32 * MB:
+        targets.append(Target("ceiling", of_ceiling))
+    return dataclasses.replace(case, group="awkward shape", targets=tuple(targets))
+
+
+def _awkward_width_cases(rows: int, width: int) -> Iterator[Case]:
+    def halves() -> Inputs:
+        gate, up = _on_gpu(rows, 2 * width).chunk(2, dim=-1)
+        return Inputs(gate=gate, up=up)
+
+    def silu(gate: Any, up: Any) -> Any:
+        return functional.silu(gate) * up
+
+    full, row, name, size = (rows, width), (width,), f"{rows}x{width}", 2 * rows * width
+    yield _case(f"rms_norm, {name}", 2 * size, norm, tk.rms_norm, _random(x=full, weight=row))
+    make = _random(x=full, residual=full, weight=row)
+    yield _case(f"add_rms_norm, {name}", 4 * size, add_norm, tk.add_rms_norm, make)
+    make = _random(residual=full, update=full, gate=row)
+    yield _case(f"residual_gate_add, {name}", 3 * size, gate_add, tk.residual_gate_add, make)
+    yield _case(f"gated_activation of halves, {name}", 3 * size, silu, tk.gated_activation, halves)
+
+
+def _channels_first_case(channels: int, pixels: int) -> Case:
+    def make() -> Inputs:
+        return Inputs(x=_on_gpu(channels, pixels).T, weight=_on_gpu(channels))
+
+    name = f"rms_norm, channels first, {channels}x{pixels}"
+    return _case(name, 4 * channels * pixels, norm, tk.rms_norm, make)
+
+
+def _awkward_cases() -> Iterator[Case]:
+    for shape in ((4096, 1025), (4096, 3420), (4096, 4095), (65536, 80)):
+        yield from map(_awkward, _awkward_width_cases(*shape))
+    for channels, pixels in ((96, 480 * 832), (384, 4 * 120 * 208)):
+        yield _awkward(_channels_first_case(channels, pixels), 0.7)
+    make = _random(x=(4, 2**20), weight=(2**20,))
+    yield _awkward(_case("rms_norm, 4x1048576", 18 * 2**20, norm, tk.rms_norm, make), None)
+    for heads, size in ((16, 72), (32, 96)):
+        yield from map(_awkward, _rope_cases(16384, heads, size))
+
+
 def cases() -> Iterator[Case]:
     for rows, width in ROW_SHAPES:
         make = _random(x=(rows, width), scale=(width,), shift=(width,))
@@ -130,3 +175,4 @@ def cases() -> Iterator[Case]:
     yield _activation_case("silu", 32, 14336)
     for kind in ("silu", "gelu", "gelu_tanh"):
         yield _activation_case(kind, 4096, 14336)
+    yield from _awkward_cases()
