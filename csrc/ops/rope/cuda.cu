@@ -231,12 +231,12 @@ bool try_exchanging(const Params& p, const Launcher& launcher, bool packed) {
 template <>
 void run(const Params& p, const Launcher& launcher) {
   const bool packed = p.streams[0].x.dtype != DType::kFloat32;
-  // The resident kernel starts sooner. The exchanging one streams faster than one with idle lanes,
-  // or with vectors of four 16-bit elements.
+  // The resident kernel starts sooner. The exchanging one streams 16-bit heads faster than one with
+  // idle lanes, or with vectors of four.
   const int elements = vector_size(packed), full = launcher.device().resident_threads();
   const int64_t vectors = p.tokens.count * all_heads(p) * p.tokens.width / elements;
   const bool is_small = vectors < full / 16;
-  const bool prefers_resident = vectors < full || !leaves_lanes_idle(p, elements);
+  const bool prefers_resident = vectors < full || !packed || !leaves_lanes_idle(p, elements);
   if ((prefers_resident && try_resident(p, launcher, packed)) ||
       (is_small && try_resident(p, launcher, false)) || try_exchanging(p, launcher, packed) ||
       try_resident(p, launcher, packed) || try_resident(p, launcher, false) ||
