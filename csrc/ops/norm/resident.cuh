@@ -94,15 +94,19 @@ class ResidentNorm {
     for (int k = 0; k < kVectors; ++k) {
       parts[k] = squares_of(k);
     }
-    Moments moments{mean_, team_.sum(parts, centered)};
+    const Moments moments{mean_, team_.sum(parts, centered)};
     // Teams that share a warp must all take part in a sum.
-    if (kModulated && __any_sync(kAllLanes, moments.is_flat(width))) {
-      moments = kVectors == 2
-                    ? recenter(team_, access, h_, p_.hidden_dtype, width, moments)
-                    : recenter_out_of_line(team_, access, h_, p_.hidden_dtype, width, moments);
+    const auto is_flat = [&] {
+      return kModulated && __any_sync(kAllLanes, moments.is_flat(width));
+    };
+    // A jump over the rare case costs a small call 5%. With two vectors, a call costs more.
+    if constexpr (kVectors == 2) {
+      adopt(moments);
+      if (is_flat()) adopt(recenter(team_, access, h_, p_.hidden_dtype, width, moments));
+    } else {
+      adopt(is_flat() ? recenter_out_of_line(team_, access, h_, p_.hidden_dtype, width, moments)
+                      : moments);
     }
-    mean_ = moments.mean;
-    inv_rms_ = inverse_rms(moments.squares, p_.inverse_width, p_.eps);
   }
 
   TK_DEVICE void store() {
@@ -224,6 +228,10 @@ class ResidentNorm {
     return team_.holds(k) ? about(mean_) : 0;
   }
 
+  TK_DEVICE void adopt(const Moments& moments) {
+    mean_ = moments.mean;
+    inv_rms_ = inverse_rms(moments.squares, p_.inverse_width, p_.eps);
+  }
   TK_DEVICE static Moments recenter(Team team, Access access, Vectors h, DType dtype, Width width,
                                     Moments moments) {
     Array<float, kVectors> parts{};
@@ -232,8 +240,6 @@ class ResidentNorm {
     });
     return moments.recentered(width, team.sum(parts, 2));
   }
-  // A jump over that code costs a small call 5%. With two vectors, the registers that a call takes
-  // cost more.
   template <class... Arguments>
   __device__ __noinline__ static Moments recenter_out_of_line(Arguments... arguments) {
     return recenter(arguments...);
