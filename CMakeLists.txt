@@ -31,6 +31,10 @@ target_link_libraries(tvm_kernels PRIVATE
 target_link_options(tvm_kernels PRIVATE LINKER:--no-undefined
   LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
+# Reading the standard headers would take a third of the C++ compiler's time.
+set(common_headers <algorithm> <cmath> <functional> <optional> <span> <sstream> <vector>)
+target_precompile_headers(tvm_kernels PRIVATE ${common_headers})
+
 # The kernels, once per instruction set. The order matters: of an inline function that several sets
 # emit, the linker keeps the first copy, which must be the one that runs on the most processors.
 function(add_cpu_kernels isa)
@@ -38,7 +42,8 @@ function(add_cpu_kernels isa)
   target_link_libraries(cpu_${isa} PRIVATE settings)
   target_compile_definitions(cpu_${isa} PRIVATE TK_ISA=k${isa})
   target_compile_options(cpu_${isa} PRIVATE ${ARGN})
-  target_link_libraries(tvm_kernels PRIVATE $<TARGET_OBJECTS:cpu_${isa}>)
+  target_precompile_headers(cpu_${isa} PRIVATE ${common_headers} csrc/cpu/vector.h)
+  target_link_libraries(tvm_kernels PRIVATE "$<FILTER:$<TARGET_OBJECTS:cpu_${isa}>,INCLUDE,\\.o$>")
   add_dependencies(tvm_kernels cpu_${isa})
 endfunction()
 

@@ -101,6 +101,8 @@ class Operator:
         """`values` as exactly their declared types, which graphs and tvm-ffi both take."""
         plain = []
         for (name, kind), value in zip(self.attributes, values, strict=True):
+            if kind is int and not symbolic and type(value) is int and value.bit_length() > 63:
+                raise TypeError(f"{self.name}: {name} is {value}, expected an integer of 64 bits")
             if type(value) is kind or isinstance(value, symbolic):
                 plain.append(value)
             elif isinstance(value, _ACCEPTED[kind][0]) or (kind is bool and _is_numpy_bool(value)):

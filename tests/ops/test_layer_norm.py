@@ -113,7 +113,7 @@ def test_stepwise_has_the_bits_of_eager_pytorch(torch_host, rng):
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-@pytest.mark.parametrize("width", [7, 100, 1025, 3000, 4096, 5120, 40000, 70001])
+@pytest.mark.parametrize("width", [7, 100, 1025, 3000, 4096, 8191, 40000, 65544, 70001])
 def test_a_constant_row_gives_the_bias(backend, dtype, width, rng):
     levels = np.concatenate([[777.7, -0.0123], 10 ** rng.uniform(-4, 4.7, 10)])
     x = np.repeat(levels[:, None], width, axis=1).astype(np.float32).astype(dtype)

@@ -96,6 +96,8 @@ def run(op: Operator, inputs: tuple, outs: tuple, attributes: tuple) -> Sequence
         # by its own classes. They are converted or refused here, at no cost to good calls.
         if all(type(value) in _PLAIN_SCALARS for value in attributes):
             raise
+    except OverflowError:  # The same, from an older tvm-ffi, for an integer of more than 64 bits.
+        pass
     return runner(inputs, outs, op.plain_attributes(attributes))
 
 

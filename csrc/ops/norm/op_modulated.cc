@@ -1,4 +1,6 @@
 // layer_norm, norm_modulate and gate_add_norm_modulate.
+#include <numeric>
+
 #include "args/layer_norm.h"
 #include "ffi/options.h"
 #include "ffi/row_layout.h"
@@ -29,11 +31,19 @@ void check(const Arrays& a, const char* like_x, const char* last_axis) {
   }
 }
 
+// A GPU's partial sums of a constant row are multiples of it, by at most 256 or by a multiple of
+// gcd(width, 256). They are exact if that factor fits the bits that float32 has to spare.
+bool may_round_sum(DType dtype, int64_t width) {
+  const int64_t spare = dtype == DType::kBFloat16 ? 1 << 16 : 1 << 13;
+  return dtype == DType::kFloat32 || width / std::gcd(width, 256) > spare;
+}
+
 void run(Call& call, const Arrays& a, Norm norm, double eps, Rounding rounding) {
   NormParams p{.eps = checked_eps(eps)};
   call.finish_checks();
   if (a.x.elements() == 0) return;
   p.centered = norm == Norm::kLayer;
+  p.may_round_sum = p.centered && may_round_sum(a.x.dtype(), a.x.size(-1));
   p.stepwise = rounding == Rounding::kStepwise;
   p.family = NormFamily::kModulated;
   p.hidden_dtype = p.result_dtype = a.x.dtype();

@@ -33,6 +33,7 @@ struct NormParams {
 
   // Modulated only: y = (norm * weight + bias) * (multiplier + multiplier_offset) + shift.
   bool centered;
+  bool may_round_sum;   ///< Of a constant row on a GPU, which must then correct its mean.
   DType product_dtype;  ///< Of addend * gate.
   float multiplier_offset;
   Rows gate, multiplier, shift;

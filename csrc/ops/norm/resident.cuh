@@ -97,7 +97,7 @@ class ResidentNorm {
     const Moments moments{mean_, team_.sum(parts, centered)};
     // Teams that share a warp must all take part in a sum.
     const auto is_flat = [&] {
-      return kModulated && __any_sync(kAllLanes, moments.is_flat(width));
+      return kModulated && p_.may_round_sum && __any_sync(kAllLanes, moments.is_flat(width));
     };
     // A jump over the rare case costs a small call 5%. With two vectors, a call costs more.
     if constexpr (kVectors == 2) {
@@ -291,6 +291,7 @@ TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, Norm
   const auto packed = [&](auto&... rows) { ((f(rows.dtype, dtype), f(rows.step, 2)), ...); };
   if (vectors < 4) f(plan.cluster_log2, 0);
   absent(p.inv_rms);
+  f(p.may_round_sum, false);
   if (family == NormFamily::kModulated)
     return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
   packed(p.weight);

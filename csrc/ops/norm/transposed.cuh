@@ -64,7 +64,7 @@ class TransposedNorm {
     bool has_flat_row = false;
     each_row([&](int r) {
       moments_[r].squares = squares[r];
-      has_flat_row |= moments_[r].is_flat(width);
+      has_flat_row |= p_.may_round_sum && moments_[r].is_flat(width);
     });
     if (!kModulated || !p_.centered || !__syncthreads_or(has_flat_row)) return;
     const PerRow errors = sum(map(deviations(), total));

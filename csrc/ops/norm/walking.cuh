@@ -37,7 +37,7 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
   };
   moments.squares = team.sum(squares);
   // Teams that share a warp must all take part in a sum.
-  if (kModulated && __any_sync(kAllLanes, moments.is_flat(width))) {
+  if (kModulated && p.may_round_sum && __any_sync(kAllLanes, moments.is_flat(width))) {
     const auto deviations = [&](int64_t column) {
       return fold(deviation(hidden(column), column), Sum{});
     };
