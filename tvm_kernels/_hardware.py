@@ -47,9 +47,8 @@ def describe() -> dict[str, str]:
 
 
 def versions(packages: list[str]) -> dict[str, str]:
-    """Of those that are installed."""
-    return {
-        name: found.version
-        for name in packages
-        for found in importlib.metadata.distributions(name=name)
+    """Of those that are installed. Where there are several, the first is the one in use."""
+    found = {
+        name: next(iter(importlib.metadata.distributions(name=name)), None) for name in packages
     }
+    return {name: distribution.version for name, distribution in found.items() if distribution}

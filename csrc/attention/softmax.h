@@ -1,5 +1,5 @@
 // The soft cap and the sinks, for both back ends. Either may be near float32's largest value, where
-// base 2 would overflow, so both are applied in natural units.
+// a change to base 2 would overflow.
 #pragma once
 
 #include <cfloat>
@@ -12,15 +12,21 @@ namespace tvm_kernels {
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.693147181f;
 
 struct SoftCap {
-  float limit;  ///< 0 for none.
+  float limit;  ///< In base 2, and 0 for none.
   float inverse;
+
+  /// A cap that base 2 cannot hold is lowered, which changes no logit below 10^34.
+  static SoftCap of(double cap) {
+    cap = std::fmin(cap, FLT_MAX / 2);
+    return {float(cap * kLog2E), float(1 / cap)};
+  }
 
   TK_INLINE explicit operator bool() const { return limit > 0; }
 
   /// Takes natural logits, and gives them in base 2.
   template <class V, class Tanh>
   TK_INLINE V apply(V logits, Tanh tanh) const {
-    return tanh(logits * inverse) * limit * kLog2E;
+    return tanh(logits * inverse) * limit;
   }
   TK_INLINE float apply(float logit) const {
     return apply(logit, [](float x) { return tanhf(x); });

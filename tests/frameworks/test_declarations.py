@@ -21,9 +21,9 @@ NUMBERS = itertools.count()
 def as_numpy(tensor):
     if hasattr(tensor, "detach"):
         return tensor.detach().numpy()
-    dtype, count = np.dtype(str(tensor.dtype)), int(np.prod(tensor.shape))
-    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, dtype).reshape(tensor.shape)
+    array = np.from_dlpack(tensor)  # It may be marked read-only.
+    memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+    return np.frombuffer(memory, array.dtype).reshape(array.shape)
 
 
 def floor(x, out, scale, rounding, offset=None, least=None):

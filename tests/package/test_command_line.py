@@ -18,6 +18,13 @@ def test_info():
     assert tk.__version__ in output and str(tk.library_path()) in output and " thread" in output
 
 
+def test_info_names_the_version_that_is_in_use(tmp_path, monkeypatch):
+    (tmp_path / "numpy-9.9.dist-info").mkdir()
+    (tmp_path / "numpy-9.9.dist-info/METADATA").write_text("Name: numpy\nVersion: 9.9\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _hardware.versions(["numpy", "no-such-package"]) == {"numpy": "9.9"}
+
+
 def test_demo(torch_host):
     output = command("demo", "--device", torch_host.device)
     assert all(f"right  {name}: {torch_host.device} " in output for name in OPERATORS)

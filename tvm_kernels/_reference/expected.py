@@ -30,7 +30,7 @@ def wider(a: str, b: str) -> str:
 
 def step(values: np.ndarray, dtype: str) -> np.ndarray:
     """The distance between neighbouring numbers of `dtype`, at each of `values`."""
-    if dtype == "int8":
+    if "float" not in dtype:
         return np.ones_like(values)
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
     size = np.fmax(np.abs(values), float(limits.smallest_normal), dtype=np.float64)
@@ -120,7 +120,7 @@ class Expected:
         got, value = wide(actual), self.value
         if self.dtype in LARGEST_QUANTIZED:
             value = np.clip(value, -LARGEST_QUANTIZED[self.dtype], LARGEST_QUANTIZED[self.dtype])
-        if self.dtype == "int8":
+        if "float" not in self.dtype:
             value = np.nan_to_num(value)
         with np.errstate(all="ignore"):
             slack = _finite(self.slack, posinf=0)

@@ -88,7 +88,7 @@ void check_softmax(const DecodeAttentionArgs& a, AttentionParams& p) {
     if (*a.window < 1) value_error("window is ", *a.window, ", expected 1 or more, or None");
     p.window = std::min(*a.window, kMaxLength);
   }
-  if (a.softcap) p.softcap = {checked_divisor("softcap", *a.softcap), float(1 / *a.softcap)};
+  if (a.softcap) p.softcap = SoftCap::of(checked_divisor("softcap", *a.softcap));
   a.sinks.dtype({a.q.dtype(), DType::kFloat32}).shape(Shape{a.q.size(-2)}, "one per head of q");
   p.sinks = a.sinks.row();
 }
