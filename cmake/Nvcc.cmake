@@ -25,14 +25,14 @@ if(nvcc MATCHES "(.*/nvidia/cu13)/bin/nvcc$")
   string(APPEND CMAKE_CUDA_FLAGS " -L\"${CMAKE_MATCH_1}/lib\"")
 endif()
 
-# nvcc 13.0 writes PTX that every CUDA 13 driver takes, but it predates GCC 16 and glibc 2.42.
+# nvcc 13.0 writes PTX that every CUDA 13 driver takes, but it predates GCC 16 and glibc 2.42. The
+# standard is given here for CMake's first trial too, where nvcc and GCC 16 would disagree on it.
 string(APPEND CMAKE_CUDA_FLAGS
-  " -allow-unsupported-compiler -I\"${CMAKE_CURRENT_LIST_DIR}/glibc\"")
+  " -std=c++20 -allow-unsupported-compiler -I\"${CMAKE_CURRENT_LIST_DIR}/glibc\"")
 
 choose_architectures(architectures "${nvcc}" "${TVM_KERNELS_CUDA_ARCHITECTURES}")
 message(STATUS "CUDA architectures: ${architectures}")
 set(CMAKE_CUDA_ARCHITECTURES ${architectures})
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)

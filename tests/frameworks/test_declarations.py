@@ -1,7 +1,6 @@
 """What no released operator has yet: integer results, and arguments that a later release added.
 A Python function stands in for the library's, and takes its arguments in C's order."""
 
-import ctypes
 import itertools
 from typing import Annotated
 
@@ -13,23 +12,22 @@ from harness import fetch, normal
 from tvm_kernels._arguments import Array
 from tvm_kernels._declare import operator
 from tvm_kernels._declare.annotations import Elements, In, Result, Rounding, Since
+from tvm_kernels._library import exported
 from tvm_kernels._operator import OPERATORS
 
 NUMBERS = itertools.count()
 
 
-def as_numpy(tensor):
-    if hasattr(tensor, "detach"):
-        return tensor.detach().numpy()
-    array = np.from_dlpack(tensor)  # It may be marked read-only.
-    memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
-    return np.frombuffer(memory, array.dtype).reshape(array.shape)
+def read(tensor):
+    array = np.empty(tuple(tensor.shape), np.float32)
+    exported("_copy")(tvm_ffi.from_dlpack(array), tensor)
+    return array
 
 
 def floor(x, out, scale, rounding, offset=None, least=None):
-    values = as_numpy(x) * scale + (0 if offset is None else as_numpy(offset))
     assert rounding == "stepwise"
-    as_numpy(out)[...] = np.floor(values).clip(least, None)
+    values = np.floor(read(x) * scale + (0 if offset is None else read(offset)))
+    exported("_copy")(out, tvm_ffi.from_dlpack(values.clip(least, None).astype(np.int32)))
 
 
 @pytest.fixture
