@@ -1,6 +1,6 @@
 // Chooses a kernel and a launch shape. No choice here changes a bit of the result.
+#include <algorithm>
 #include <numeric>
-#include <span>
 
 #include "ops/rope/across.cuh"
 #include "ops/rope/exchanging.cuh"
@@ -11,9 +11,14 @@ namespace {
 
 using Params = RopeParams;
 
-std::span<const HeadStream> streams_of(const Params& p) {
-  return {p.streams, size_t(p.stream_count)};
-}
+// Not a std::span: nvcc 13.0 crashes on the iterator of that in GCC 16.
+struct Streams {
+  const HeadStream *first, *last;
+  const HeadStream* begin() const { return first; }
+  const HeadStream* end() const { return last; }
+};
+
+Streams streams_of(const Params& p) { return {p.streams, p.streams + p.stream_count}; }
 
 int64_t all_heads(const Params& p) {
   int64_t heads = 0;
@@ -22,7 +27,7 @@ int64_t all_heads(const Params& p) {
 }
 
 int most_norm_heads(const Params& p) {
-  return std::ranges::max_element(streams_of(p), {}, &HeadStream::norm_heads)->norm_heads;
+  return std::ranges::max(streams_of(p), {}, &HeadStream::norm_heads).norm_heads;
 }
 
 // Beside a norm across heads, teams are wide, and would idle on a single head.
