@@ -8,56 +8,28 @@ namespace {
 
 constexpr int kMergeThreads = 128;
 
-/// For sequences that are cut by length, the lanes that share out the pieces for one vector.
-TK_INLINE int fixed_lanes_log2(const ScratchLayout& layout) {
-  int log2 = 0;
-  while (log2 < 5 && 16 << log2 < layout.piece_limit) ++log2;
-  return log2;
-}
-
 struct MergePlan {
   SchedulePlan schedule;
   Divisor job_blocks, row_vectors, rows;
 };
 
-/// A vector is 8 outputs. The kernel before this one had waited before it let this one start, so
-/// the lengths and other inputs are final, and the next kernel may start at once.
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ AttentionParams p,
-                 const __grid_constant__ MergePlan plan) {
-  constexpr int kInFlight = Merger::kBatch;
-  const auto& [schedule, job_blocks, row_vectors, rows] = plan;
-  const int index = job_blocks.divide(blockIdx.x);
-  const int warp =
-      ((blockIdx.x - index * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
-  const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
-  release_next_kernel();
-  const MergeJob job = find_merge_job(p, schedule, index);
-  if (job.pieces < 2) return wait_for_previous_kernel();
+/// The 2^lanes_log2 lanes of a warp that share out the pieces for one vector of 8 outputs.
+struct Gather {
+  const AttentionParams& p;
+  const MergeJob& job;
+  int lanes_log2;
 
-  const int vectors = int(p.layout.slot_rows) * row_vectors.value,
-            each = ceil_div(vectors, job.parts);
-  const int end = min(vectors, (job.part + 1) * each);
-  // As many lanes on a vector as leave every vector of the job its own.
-  const int lanes_log2 =
-      schedule.cut == Cut::kByLength
-          ? fixed_lanes_log2(p.layout)
-          : min(31 - __clz(max(min(warps * kWarpSize / each, job.parts / 2), 1)), 5);
-  const int lanes = 1 << lanes_log2, warp_vectors = kWarpSize >> lanes_log2;
-  const int first_piece = lane_index() >> (5 - lanes_log2);
-  const int slot_floats = int(p.layout.slot_rows) * p.kv.head_size;
-  for (int start = job.part * each + warp * warp_vectors; start < end;
-       start += warps * warp_vectors) {
-    const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1),
-              slot_row = row_vectors.divide(vector);
-    const int head = rows.divide(slot_row);
-    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows,
-                             8 * (vector - slot_row * row_vectors.value));
+  TK_DEVICE int lane() const { return lane_index() >> (5 - lanes_log2); }
+  TK_DEVICE int warp_vectors() const { return kWarpSize >> lanes_log2; }
+
+  TK_DEVICE Attended in_turns(int slot_row, int vector) const {
+    constexpr int kInFlight = Merger::kBatch;
+    const int lanes = 1 << lanes_log2, slot_floats = int(p.layout.slot_rows) * p.kv.head_size;
     const float* outputs = p.layout.output(p.scratch, 0, 0) + 8 * vector;
     const float* lses = p.layout.lse(p.scratch, 0, slot_row);
     wait_for_previous_kernel();
     Merger merger;
-    for (int i = first_piece; i < job.pieces; i += kInFlight * lanes) {
+    for (int i = lane(); i < job.pieces; i += kInFlight * lanes) {
       Array<Array<Array<float, 4>, 2>, kInFlight> values{};
       auto lse = filled<Array<Array<float, 1>, kInFlight>>(-INFINITY);
 #pragma unroll
@@ -71,8 +43,79 @@ __global__ void __launch_bounds__(kMergeThreads)
       merger.add(bit_cast<Array<Array<float, 8>, kInFlight>>(values),
                  bit_cast<Array<float, kInFlight>>(lse));
     }
-    merger.join_lanes(warp_vectors);
-    if (first_piece == 0 && start + lane_index() < end) target.store(merger.result());
+    merger.join_lanes(warp_vectors());
+    return merger.result();
+  }
+
+  /// By the tree of piece_tree.cuh. A subtree stands in for its first piece, and its others are
+  /// empty. The lanes take 4 pieces each, in up to four rounds.
+  TK_DEVICE Attended by_tree(int slot_row, int column) const {
+    static_assert(ScratchLayout::kMostPieces <= 4 * 4 * kWarpSize);
+    const int round = 4 << lanes_log2;
+    Attended all{{}, -INFINITY};
+    TK_NO_UNROLL
+    for (int half = 0; half < job.pieces; half += 2 * round) {
+      Attended two{{}, -INFINITY};
+      TK_NO_UNROLL
+      for (int first = half; first < min(half + 2 * round, job.pieces); first += round)
+        two = join(two, join_round(first + 4 * lane(), slot_row, column));
+      all = join(all, two);
+    }
+    return all;
+  }
+
+ private:
+  TK_DEVICE Attended join_round(int first, int slot_row, int column) const {
+    Array<int, 4> slots;
+#pragma unroll
+    for (int k = 0; k < 4; ++k) slots[k] = job.runs.slot_at(p.layout, job.sequence, first + k);
+    wait_for_previous_kernel();
+    Attended parts[4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) parts[k] = load_result(p, slots[k], slot_row, column);
+    Attended own = join(join(parts[0], parts[1]), join(parts[2], parts[3]));
+    TK_NO_UNROLL
+    for (int step = warp_vectors(); step < kWarpSize; step *= 2) {
+      const auto other = [&](float v) { return __shfl_xor_sync(kAllLanes, v, step); };
+      own = join(own, {map(own.values, other), other(own.lse)});
+    }
+    return own;
+  }
+};
+
+/// The kernel before this one had waited before it let this one start, so the lengths and other
+/// inputs are final, and the next kernel may start at once.
+template <Cut kCut>
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_kernel(const __grid_constant__ AttentionParams p,
+                 const __grid_constant__ MergePlan plan) {
+  const auto& [schedule, job_blocks, row_vectors, rows] = plan;
+  const int share = job_blocks.divide(blockIdx.x);
+  const int warp =
+      ((blockIdx.x - share * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
+  const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
+  release_next_kernel();
+  const MergeJob job = Schedule<>(p, schedule, share).merge_job<kCut>();
+  if (job.pieces < 2) return wait_for_previous_kernel();
+
+  const int vectors = int(p.layout.slot_rows) * row_vectors.value,
+            each = ceil_div(vectors, job.parts);
+  const int end = min(vectors, (job.part + 1) * each);
+  // As many lanes on a vector as the tree needs, or as leave every vector of the job its own.
+  const int lanes_log2 = kCut == Cut::kByLength
+                             ? 32 - __clz((job.pieces - 1) / 4)
+                             : 31 - __clz(max(min(warps * kWarpSize / each, job.parts / 2), 1));
+  const Gather gather{p, job, min(lanes_log2, 5)};
+  const int warp_vectors = gather.warp_vectors();
+  for (int start = job.part * each + warp * warp_vectors; start < end;
+       start += warps * warp_vectors) {
+    const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1),
+              slot_row = row_vectors.divide(vector);
+    const int head = rows.divide(slot_row), column = 8 * (vector - slot_row * row_vectors.value);
+    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows, column);
+    const Attended result = kCut == Cut::kByLength ? gather.by_tree(slot_row, column)
+                                                   : gather.in_turns(slot_row, vector);
+    if (gather.lane() == 0 && start + lane_index() < end) target.store(result);
   }
   wait_for_previous_kernel();  // So that this kernel's end implies that one's.
 }
@@ -84,16 +127,17 @@ void launch_merge(const AttentionParams& p, const SchedulePlan& schedule,
   if (!schedule.merges) return;
   const int row_vectors = p.kv.head_size / 8;
   const bool by_length = schedule.cut == Cut::kByLength;
-  const int lanes_log2 = by_length ? fixed_lanes_log2(p.layout) : 0;
-  const int64_t jobs = by_length ? p.batch : schedule.shares.value;
+  const int64_t jobs = schedule.shares.value;
   // Few enough blocks to be resident beside the kernels before and after.
-  const int64_t most = launcher.device().multiprocessors * (by_length && p.batch >= 8 ? 4 : 2);
-  const int blocks = std::clamp<int64_t>(
-      most / jobs, 1,
-      ceil_div<int64_t>(p.layout.slot_rows * row_vectors << lanes_log2, kMergeThreads));
+  const int blocks =
+      std::clamp<int64_t>(launcher.device().multiprocessors * 2 / jobs, 1,
+                          ceil_div<int64_t>(p.layout.slot_rows * row_vectors, kMergeThreads));
   const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors),
                        Divisor::of(p.rows)};
-  launcher.launch(merge_kernel, {jobs * blocks, kMergeThreads}, [] { return "merge"; }, p, plan);
+  launcher.launch(
+      by_length ? merge_kernel<Cut::kByLength> : merge_kernel<Cut::kByShare>,
+      {jobs * blocks, kMergeThreads}, [&] { return by_length ? "merge by tree" : "merge"; }, p,
+      plan);
 }
 
 }  // namespace tvm_kernels::cuda

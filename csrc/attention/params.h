@@ -56,11 +56,11 @@ struct AttentionParams : AttentionMask {
     return scale * kv.k.scale_of(head) * (softcap ? 1 : kLog2E);
   }
 
-  cpu::Work cpu_work(int64_t tokens) const {
-    return {std::max<int64_t>(tokens / 64, batch) * kv.heads,
+  cpu::Work cpu_work(int sequences, int64_t tokens) const {
+    return {std::max<int64_t>(tokens / 64, sequences) * kv.heads,
             int64_t(rows + 4) * 16 * kv.head_size};
   }
-  cpu::Work cpu_work() const { return cpu_work(int64_t(batch) * capacity); }
+  cpu::Work cpu_work() const { return cpu_work(batch, int64_t(batch) * capacity); }
 };
 
 }  // namespace tvm_kernels

@@ -59,6 +59,25 @@ struct Merger {
   }
 };
 
+/// The same bits in either order, and exactly the other if one is empty.
+TK_DEVICE Attended join(const Attended& a, const Attended& b) {
+  Merger merger;
+  merger.raise_to(Max{}(a.lse, b.lse));
+  merger.add(a), merger.add(b);
+  return a.lse == -INFINITY ? b : b.lse == -INFINITY ? a : merger.result();
+}
+
+/// The result in a slot, or an empty one for slot -1.
+TK_DEVICE Attended load_result(const AttentionParams& p, int slot, int slot_row, int column) {
+  Array<Array<float, 4>, 2> values{};
+  Array<float, 1> lse{{-INFINITY}};
+  const float* outputs = p.layout.output(p.scratch, slot, slot_row) + column;
+  load_if(slot >= 0, lse, p.layout.lse(p.scratch, slot, slot_row));
+  load_if(slot >= 0, values[0], outputs);
+  load_if(slot >= 0, values[1], outputs + 4);
+  return {bit_cast<Array<float, 8>>(values), lse[0]};
+}
+
 /// Eight outputs' place in the result. Finding it does not need their values.
 class FinalVector {
  public:
@@ -99,12 +118,30 @@ class FinalVector {
   float factor_, sink_;
 };
 
+/// Joins the newest piece of a run to the subtrees before it. Returns the slot for the result, or
+/// -1 if that is the whole sequence.
+TK_DEVICE int join_run(const AttentionParams& p, const Piece& piece, int slot_row, int column,
+                       Attended& result) {
+  const PieceRun& run = piece.run;
+  int start = run.stop - 1;
+  TK_NO_UNROLL
+  for (; run.joins_at(start); start = run.sibling(start)) {
+    const int slot = piece.slot + run.slot(p.layout, run.sibling(start), start);
+    result = join(load_result(p, slot, slot_row, column), result);
+  }
+  return start == 0 && run.ends_sequence ? -1 : piece.slot + run.slot(p.layout, start, run.stop);
+}
+
+/// The threads that store a row pass a barrier between one piece and the next.
 TK_DEVICE void store_result(const AttentionParams& p, const Piece& piece, int head, int row,
-                            int column, const Attended& result) {
-  if (piece.slot < 0) return FinalVector(p, piece.sequence.index, head, row, column).store(result);
+                            int column, Attended result) {
   const int slot_row = head * p.rows + row;
-  store(p.layout.output(p.scratch, piece.slot, slot_row) + column, result.values);
-  if (column == 0) *p.layout.lse(p.scratch, piece.slot, slot_row) = result.lse;
+  const int slot = __builtin_expect(piece.run.stop > 0, 0)
+                       ? join_run(p, piece, slot_row, column, result)
+                       : piece.slot;
+  if (slot < 0) return FinalVector(p, piece.sequence.index, head, row, column).store(result);
+  store(p.layout.output(p.scratch, slot, slot_row) + column, result.values);
+  if (column == 0) *p.layout.lse(p.scratch, slot, slot_row) = result.lse;
 }
 
 }  // namespace tvm_kernels::cuda

@@ -1,9 +1,9 @@
 // Shares out a batch's keys on the device, from the lengths as they are when the kernel runs.
 //
-// The tiles of all sequences lie on one line, which is cut into equal shares. Each share
-// has a worker for every KV head, and a worker's piece is what its share holds of one sequence. For
-// batch invariance a sequence is cut by its own length, and a piece goes where its first tile lies.
-// A few short sequences are not cut at all.
+// The tiles of all sequences lie on one line, which is cut into equal shares. Each share has a
+// worker for every KV head, and a worker's piece is what its share holds of one sequence. For batch
+// invariance a sequence is cut by its own length, as piece_tree.cuh has it. A few short sequences
+// are not cut at all.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
@@ -11,6 +11,7 @@
 #include <bit>
 
 #include "attention/params.h"
+#include "attention/piece_tree.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -27,14 +28,13 @@ struct SchedulePlan {
   int least_share;  ///< In tiles.
   int tile_log2;    ///< Of the tokens in a tile.
   int gap;          ///< Tiles between sequences on the line, for the time that starting one takes.
-  int team_log2;    ///< A worker with several rings takes as many pieces by length at once.
   Cut cut;
   bool merges;  ///< Whether any sequence can be cut at all.
 
   /// For at most `shares`.
   static SchedulePlan of(const AttentionParams& p, int shares, int tile_tokens, int team_log2) {
     // Sequences of a tile or two are not worth a second launch.
-    const bool by_length = p.batch_invariant || p.capacity <= 2 * tile_tokens;
+    const bool is_tiny = p.capacity <= 2 * tile_tokens, by_length = p.batch_invariant || is_tiny;
     constexpr int kLeastShareTokens = 32;  // Fewer would cost more to merge than to read.
     const int least_share = ceil_div(kLeastShareTokens, tile_tokens);
     const int64_t most_tiles = int64_t(p.batch) * std::max(ceil_div(p.capacity, tile_tokens), 1);
@@ -43,10 +43,9 @@ struct SchedulePlan {
     return {.shares = Divisor::of(std::clamp(shares, 1, most_shares)),
             .least_share = least_share,
             .tile_log2 = std::countr_zero(unsigned(tile_tokens)),
-            .gap = by_length ? 0 : 4 << team_log2,
-            .team_log2 = team_log2,
+            .gap = is_tiny ? 0 : 4 << team_log2,
             .cut = by_length ? Cut::kByLength : Cut::kByShare,
-            .merges = !by_length || p.capacity > p.layout.least_piece << team_log2};
+            .merges = !by_length || p.capacity > p.layout.least_piece};
   }
 
   /// An empty sequence counts as a tile too, so that some worker writes its zeros.
@@ -56,7 +55,7 @@ struct SchedulePlan {
 
   /// In tiles, for a sequence that is cut by its length.
   TK_DEVICE int piece_size(const ScratchLayout& layout, int tiles) const {
-    return layout.piece_tokens(tiles << tile_log2, layout.piece_limit) >> tile_log2 << team_log2;
+    return layout.piece_tokens(tiles << tile_log2, layout.piece_limit) >> tile_log2;
   }
 };
 
@@ -65,6 +64,8 @@ struct Piece {
   int first;       ///< The sequence's first key to read.
   int begin, end;  ///< Positions, in whole tiles.
   int slot;        ///< For its partial result, or -1 if it is the whole sequence.
+  /// With cuts by length, the worker's run up to this piece. `slot` is then the run's first.
+  PieceRun run;
 
   /// Keeps one of 2^count_log2 equal parts of the tiles. It may be empty.
   TK_DEVICE void narrow(int index, int count_log2, int tile_tokens) {
@@ -81,6 +82,7 @@ struct MergeJob {
   int first_slot;  ///< Piece i > 0 is in `next_slot + i - 1`.
   int next_slot;
   int part, parts;
+  PieceRuns runs;  ///< In place of the slots, with cuts by length.
 };
 
 /// How a Schedule reads `seq_lens`, and whether that alone describes the sequences.
@@ -109,8 +111,8 @@ class Schedule {
       const Sequence s = sequence(index_);
       const int tiles = plan_.tiles_of(s), origin = s.first >> plan_.tile_log2;
       int begin = cursor_ - base_, end;
-      const bool found = plan_.cut == Cut::kByLength ? cut_by_length(tiles, begin, end, piece.slot)
-                                                     : cut_by_share(tiles, begin, end, piece.slot);
+      const bool found = plan_.cut == Cut::kByLength ? cut_by_length(tiles, begin, end, piece)
+                                                     : cut_by_share(tiles, begin, end, piece);
       if (end == tiles) {
         ++index_, cursor_ = base_ += tiles + plan_.gap;
       } else {
@@ -127,14 +129,19 @@ class Schedule {
   }
 
   /// The shares that continue a sequence divide the merging of it. Call this in place of `next`.
+  template <Cut kCut>
   TK_DEVICE MergeJob merge_job() const {
     const int begin = cursor_ - base_;
     if (index_ >= p_.batch || begin == 0) return {};
-    const int rest = plan_.tiles_of(sequence(index_)) - begin;
+    const int tiles = plan_.tiles_of(sequence(index_)), rest = tiles - begin;
     if (rest <= 0) return {};
     const int part = ceil_div(begin, size_) - 1, opener = share_ - part - 1;
     const int parts = part + ceil_div(rest, size_);
-    return {index_, parts + 1, plan_.shares.value + opener, opener + 1, part, parts};
+    if (kCut == Cut::kByShare)
+      return {index_, parts + 1, plan_.shares.value + opener, opener + 1, part, parts};
+    const PieceRuns all = runs(tiles);
+    if (all.share_of(all.pieces - 1) == opener) return {};
+    return {.sequence = index_, .pieces = all.pieces, .part = part, .parts = parts, .runs = all};
   }
 
  private:
@@ -188,17 +195,26 @@ class Schedule {
 
   // A share has at most one piece that continues a sequence, and one that leaves its own
   // unfinished.
-  TK_DEVICE bool cut_by_share(int tiles, int begin, int& end, int& slot) const {
+  TK_DEVICE bool cut_by_share(int tiles, int begin, int& end, Piece& piece) const {
     end = plan_.cut == Cut::kNever ? tiles : min(limit_ - base_, tiles);
-    slot = begin > 0 ? share_ : end < tiles ? plan_.shares.value + share_ : -1;
+    piece.slot = begin > 0 ? share_ : end < tiles ? plan_.shares.value + share_ : -1;
+    piece.run = {};
     return begin < tiles;  // Else the share starts in a gap.
   }
 
-  TK_DEVICE bool cut_by_length(int tiles, int& begin, int& end, int& slot) const {
-    const int size = plan_.piece_size(p_.layout, tiles), index = ceil_div(begin, size);
-    begin = min(index * size, tiles);
-    end = min(begin + size, tiles);
-    slot = tiles > size ? index_ * p_.layout.max_pieces + index : -1;
+  TK_DEVICE PieceRuns runs(int tiles) const {
+    const int size = plan_.piece_size(p_.layout, tiles);
+    return {base_, size_, size, ceil_div(tiles, size)};
+  }
+
+  TK_DEVICE bool cut_by_length(int tiles, int& begin, int& end, Piece& piece) const {
+    const PieceRuns all = runs(tiles);
+    const int index = ceil_div(begin, all.piece_tiles);
+    begin = min(index * all.piece_tiles, tiles);
+    end = min(begin + all.piece_tiles, tiles);
+    piece.slot = tiles > all.piece_tiles ? PieceRun::first_slot(p_.layout, index_, share_) : -1;
+    piece.run =
+        piece.slot < 0 ? PieceRun{} : PieceRun{all.first_of(share_), index + 1, end == tiles};
     return begin < end && base_ + begin < limit_;
   }
 
@@ -211,13 +227,5 @@ class Schedule {
   int size_ = 0;    // Of a share.
   int limit_ = 0;   // The first tile of the next share.
 };
-
-/// The job of the `index`th share, or with cuts by length, of that sequence.
-TK_DEVICE MergeJob find_merge_job(const AttentionParams& p, const SchedulePlan& plan, int index) {
-  if (plan.cut == Cut::kByShare) return Schedule(p, plan, index).merge_job();
-  const int tiles = plan.tiles_of(p.sequence(index)), first_slot = index * p.layout.max_pieces;
-  return {index, ceil_div(tiles, plan.piece_size(p.layout, tiles)), first_slot, first_slot + 1, 0,
-          1};
-}
 
 }  // namespace tvm_kernels::cuda

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 
 #include "core/common.h"
 
@@ -13,12 +14,15 @@ namespace tvm_kernels {
 struct ScratchLayout {
   /// Pieces start at multiples of this many tokens, which every kernel's tile divides.
   static constexpr int kAlignment = 32;
+  /// Of a sequence, over all its KV heads and groups of 16 rows: enough to keep memory busy.
+  static constexpr int kMostPieces = 512;
 
   int max_shares;  ///< The most equal shares that a batch's work is cut into.
   // For pieces that follow from a sequence's own length:
   int least_piece;  ///< In tokens. A shorter one would cost too much in partial results.
   int piece_limit;  ///< Per sequence, of any length.
   int max_pieces;   ///< Per sequence that fits the page table.
+  int share_slots;  ///< Of each share, or 0 where each piece has a slot. See piece_tree.cuh.
   int64_t slots;
   int64_t slot_rows;
   int head_size;
@@ -27,17 +31,17 @@ struct ScratchLayout {
                           int64_t head_size, int64_t capacity, bool batch_invariant) {
     // Enough workers to fill any GPU, unless their partial results would pass 32 MiB.
     constexpr int64_t kWorkers = 2048, kFloats = 1 << 22;
-    // Enough workers on a single sequence to keep memory busy.
-    constexpr int64_t kWorkersPerSequence = 480;
     kv_heads = std::max<int64_t>(kv_heads, 1);
     ScratchLayout s{.slot_rows = drafts * q_heads, .head_size = int(head_size)};
     const int64_t slot_floats = std::max<int64_t>(s.slot_rows * head_size, 1);
     s.max_shares = std::max<int64_t>(std::min(kWorkers / kv_heads, kFloats / slot_floats), 1);
     s.least_piece = std::clamp<int64_t>(64 * (s.slot_rows / kv_heads), 256, 1024);
-    s.piece_limit = std::max<int64_t>(kWorkersPerSequence / kv_heads, 4);
+    const int64_t workers = kv_heads * std::max<int64_t>(s.slot_rows / kv_heads / 16, 1);
+    s.piece_limit = std::max<int64_t>(kMostPieces / workers, 4);
     s.max_pieces =
         std::clamp<int64_t>(ceil_div<int64_t>(capacity, s.least_piece), 1, s.piece_limit);
-    s.slots = !batch_invariant ? 2 * s.max_shares : s.max_pieces > 1 ? batch * s.max_pieces : 0;
+    s.slots = 2 * s.max_shares;
+    if (batch_invariant) s.make_room_for_trees(batch, kv_heads);
     return s;
   }
 
@@ -53,7 +57,26 @@ struct ScratchLayout {
   TK_INLINE float* lse(char* scratch, int64_t slot, int64_t row) const {
     return output(scratch, slots, 0) + slot * slot_rows + row;
   }
-  int64_t bytes() const { return slots * slot_rows * (head_size + 1) * sizeof(float); }
+  int64_t bytes() const { return slots * slot_bytes(); }
+
+ private:
+  int64_t slot_bytes() const { return slot_rows * (head_size + 1) * sizeof(float); }
+
+  // The smaller of two: a slot for each piece, or a few for each share. Neither shrinks as the
+  // batch or the table grows, since an engine sizes its scratch once, for the largest.
+  void make_room_for_trees(int64_t batch, int64_t kv_heads) {
+    // As many workers as the largest GPU has, unless their slots would pass 256 MiB.
+    constexpr int64_t kWorkers = 1536, kBytes = 1 << 28;
+    slots = max_pieces > 1 ? batch * max_pieces : 0;
+    if (slots == 0 || slot_rows == 0) return;
+    const int each = 3 * std::bit_width(unsigned(max_pieces - 1));
+    const int64_t shares = std::min<int64_t>(max_shares, kWorkers / kv_heads);
+    // The CPU takes a few sequences at a time, and needs the slots of one.
+    const int64_t least = std::max(each, max_pieces);
+    const int64_t needed = std::max(std::min(shares * each, kBytes / slot_bytes()), least);
+    if (needed >= slots) return;
+    max_shares = std::min<int64_t>(max_shares, needed / each), share_slots = each, slots = needed;
+  }
 };
 
 }  // namespace tvm_kernels

@@ -5,6 +5,7 @@ from paged import UNUSED_PAGE, paged, with_wide_table
 
 import tvm_kernels as tk
 from tvm_kernels import _reference
+from tvm_kernels._library import exported
 from tvm_kernels._reference.expected import wide
 
 CACHE_DTYPES = (None, "float8_e4m3fn", "int8")  # None stands for q's.
@@ -115,6 +116,56 @@ def test_batch_invariance(backend, dtype, rng):
             own = np.resize(table[b], (1, width))
             alone = call(backend, tk.decode_attention, q[[b]], k, v, own, lengths[[b]], **options)
             assert_same_bits(alone, [result[[b]] for result in among])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "long"),
+    [("float16", 8, 16000), ("float32", 8, 5000), ("bfloat16", 1, 100000)],
+)
+def test_batch_invariance_wherever_the_work_is_cut(backend, dtype, heads, long, rng):
+    """Sequences that share their pages make batches so large that a worker holds many pieces, and
+    that the slots are no longer one per piece."""
+    k, v, table, _ = paged(rng, [long], heads, 8, dtype)
+    table = with_wide_table([k, v, table, None], 2**17)[2]
+    kinds = np.array([long, long // 3 + 1, 1300, 600, 257, 30, 0])
+    q, options = (
+        normal(rng, (len(kinds), heads, 8), dtype),
+        {"batch_invariant": True, "return_lse": True},
+    )
+    alone = [
+        verify(backend, tk.decode_attention, q[[i]], k, v, table, kinds[[i]], **options)
+        for i in range(len(kinds))
+    ]
+    for batch in (7, 24, 90):
+        order = rng.permutation(np.r_[:7, rng.integers(2 if batch > 50 else 0, 7, batch - 7)])
+        among = call(
+            backend,
+            tk.decode_attention,
+            q[order],
+            k,
+            v,
+            table.repeat(batch, 0),
+            kinds[order],
+            **options,
+        )
+        assert_same_bits(
+            among, [np.concatenate(results)[order] for results in zip(*alone, strict=True)]
+        )
+
+
+@pytest.mark.parametrize(("heads", "mebibytes"), [((32, 8, 128), 64), ((128, 1, 512), 256)])
+def test_invariant_scratch_is_bounded(heads, mebibytes):
+    for batch in (1, 64, 256, 2**16):
+        needed = exported("decode_attention_scratch_bytes")(batch, 1, *heads, 2**17, True)
+        assert 0 < needed <= mebibytes * 2**20
+
+
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.parametrize("heads", [(32, 8, 128), (128, 1, 512), (71, 1, 64), (96, 3, 504)])
+def test_scratch_for_the_largest_call_serves_smaller_ones(heads, is_invariant):
+    size = exported("decode_attention_scratch_bytes")
+    sizes = [[size(3**i, 1, *heads, 2**j, is_invariant) for j in range(22)] for i in range(9)]
+    assert (np.diff(sizes, axis=0) >= 0).all() and (np.diff(sizes, axis=1) >= 0).all()
 
 
 def test_joint_cache_and_uint8_bits(backend, rng):

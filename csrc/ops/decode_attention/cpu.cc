@@ -27,15 +27,12 @@ int64_t page_of(const Params& p, int sequence, int entry) {
               " (its draft tokens) to ", p.capacity, " (what its pages can hold)");
 }
 
-// Returns how many tokens will be read.
-int64_t check_sequences(const Params& p) {
-  int64_t tokens = 0;
+void check_sequences(const Params& p) {
   for (int b = 0; b < p.batch; ++b) {
     const Sequence s = p.sequence(b);
     if (!s.is_valid) refuse_lengths(p, b);
     const int first = p.first_seen(s);
     if (first >= s.end) continue;
-    tokens += s.end - first;
     for (int i = p.kv.page_size.divide(first); i <= p.kv.page_size.divide(s.end - 1); ++i) {
       if (const int64_t page = page_of(p, b, i); page < 0 || page >= p.kv.pages) {
         value_error("page_table[", b, ", ", i, "] is ", page, ", expected 0 to ", p.kv.pages - 1,
@@ -43,24 +40,33 @@ int64_t check_sequences(const Params& p) {
       }
     }
   }
-  return tokens;
 }
 
-// How sequences are cut. It never depends on the thread count.
+// How the sequences from `first` to `stop` are cut, which are as many as have slots. It never
+// depends on the thread count.
 struct Cut {
-  explicit Cut(const Params& p) : p(p) {
+  Cut(const Params& p, int first) : p(p), first(first) {
     const ScratchLayout& layout = p.layout;
     limit = p.batch_invariant ? layout.piece_limit
                               : std::clamp<int64_t>(layout.slots / p.batch, 1, layout.piece_limit);
     max_pieces = std::min(limit, layout.max_pieces);
+    stop =
+        max_pieces == 1 ? p.batch : std::min<int64_t>(first + layout.slots / max_pieces, p.batch);
+    for (int b = first; b < stop; ++b) {
+      const Sequence s = p.sequence(b);
+      all_tokens += s.end - s.first, all_pieces += pieces(s);
+    }
   }
 
   int tokens(const Sequence& s) const { return p.layout.piece_tokens(s.end - s.first, limit); }
   int pieces(const Sequence& s) const { return std::max(ceil_div(s.end - s.first, tokens(s)), 1); }
-  int64_t slot(int sequence, int piece) const { return int64_t(sequence) * max_pieces + piece; }
+  int64_t slot(int sequence, int piece) const {
+    return int64_t(sequence - first) * max_pieces + piece;
+  }
 
   const Params& p;
-  int limit, max_pieces;
+  int first, stop, limit, max_pieces;
+  int64_t all_tokens = 0, all_pieces = 0;
 };
 
 void locate(const Params& p, int sequence, int first, int end, KeyTile& tile) {
@@ -132,23 +138,21 @@ void attend_piece(const Cut& cut, const Sequence& s, int piece, int first_block,
 }
 
 template <int kRows>
-void attend_all(const Cut& cut, int64_t tokens) {
+void attend_all(const Cut& cut) {
   const Params& p = cut.p;
-  const Work work = p.cpu_work(tokens);
+  const Work work = p.cpu_work(cut.stop - cut.first, cut.all_tokens);
   const int threads = threads_for(work), blocks = p.kv.heads * ceil_div(p.rows, kRows);
   // Shorter runs, until every thread can have a few items.
-  int64_t pieces = 0;
-  for (int b = 0; b < p.batch; ++b) pieces += cut.pieces(p.sequence(b));
   int run = std::min(blocks, kMaxRun);
-  while (threads > 1 && run > 1 && pieces * ceil_div(blocks, run) < 4 * threads)
+  while (threads > 1 && run > 1 && cut.all_pieces * ceil_div(blocks, run) < 4 * threads)
     run = ceil_div(run, 2);
 
   const int runs = ceil_div(blocks, run);
-  const int64_t items = int64_t(p.batch) * cut.max_pieces * runs;
+  const int64_t items = int64_t(cut.stop - cut.first) * cut.max_pieces * runs;
   std::atomic<int64_t> next_item = 0;
   parallel_for(work, [&](int64_t, int64_t) {
     for (int64_t item; (item = next_item.fetch_add(1, std::memory_order_relaxed)) < items;) {
-      const Sequence s = p.sequence(item / runs / cut.max_pieces);
+      const Sequence s = p.sequence(cut.first + item / runs / cut.max_pieces);
       const int piece = item / runs % cut.max_pieces, first = item % runs * run;
       if (piece < cut.pieces(s))
         attend_piece<kRows>(cut, s, piece, first, std::min(run, blocks - first));
@@ -175,22 +179,29 @@ void merge_row(const Cut& cut, int sequence, int pieces, int slot_row) {
   store_final(p, sequence, slot_row / p.rows, slot_row % p.rows, sum, top + std::log2(total));
 }
 
+void merge_all(const Cut& cut) {
+  const Params& p = cut.p;
+  const int64_t count = cut.stop - cut.first, slot_rows = p.layout.slot_rows;
+  parallel_for({count * slot_rows, cut.all_pieces / count * p.kv.head_size}, [&](int64_t begin,
+                                                                                 int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int sequence = cut.first + row / slot_rows, pieces = cut.pieces(p.sequence(sequence));
+      if (pieces > 1) merge_row(cut, sequence, pieces, row % slot_rows);
+    }
+  });
+}
+
 }  // namespace
 
 template <>
 void run<kIsa>(const Params& p) {
-  const int64_t tokens = check_sequences(p);
-  const Cut cut(p);
-  p.rows == 1 ? attend_all<1>(cut, tokens) : attend_all<4>(cut, tokens);
-  if (cut.max_pieces == 1) return;
-  const int64_t slot_rows = p.layout.slot_rows;
-  const int64_t cost = ceil_div<int64_t>(tokens / p.batch, p.layout.least_piece) * p.kv.head_size;
-  parallel_for({p.batch * slot_rows, cost}, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int pieces = cut.pieces(p.sequence(row / slot_rows));
-      if (pieces > 1) merge_row(cut, row / slot_rows, pieces, row % slot_rows);
-    }
-  });
+  check_sequences(p);
+  for (int first = 0; first < p.batch;) {
+    const Cut cut(p, first);
+    p.rows == 1 ? attend_all<1>(cut) : attend_all<4>(cut);
+    if (cut.all_pieces > cut.stop - first) merge_all(cut);
+    first = cut.stop;
+  }
 }
 
 }  // namespace tvm_kernels::cpu

@@ -34,9 +34,12 @@ RingPlan plan_ring(const Params& p) {
   const Cache4d &k = p.kv.k, &v = p.kv.v;
   // Without a page table a sequence is one page, in which any run will do.
   RingPlan plan{.run_log2 = std::countr_zero(16u | (p.page_table ? p.kv.page_size.value : 0))};
-  plan.is_aligned =
-      k.is_aligned(16) && v.is_aligned(16) && p.kv.head_size * p.kv.element_size % 16 == 0;
-  plan.is_regular = plan.is_aligned && k.page_stride == v.page_stride &&
+  const auto allows = [&](int bytes) {
+    return k.is_aligned(bytes) && v.is_aligned(bytes) &&
+           p.kv.head_size * p.kv.element_size % bytes == 0;
+  };
+  plan.copy_bytes = allows(16) ? 16 : allows(8) ? 8 : 1;
+  plan.is_regular = plan.copy_bytes == 16 && k.page_stride == v.page_stride &&
                     k.token_stride == v.token_stride && k.head_stride == v.head_stride &&
                     std::abs(k.token_stride) << plan.run_log2 < INT32_MAX / 2;
   return plan;
@@ -76,9 +79,10 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
   const auto variant = [&] {
     return concat("tensor_core<", name_of(p.kv.dtype), ", ", ring.head_size, ", ",
                   8 * ring.row_tiles, " rows>, ",
-                  plan.ring.is_regular   ? "regular"
-                  : plan.ring.is_aligned ? "irregular"
-                                         : "unaligned",
+                  plan.ring.is_regular         ? "regular"
+                  : plan.ring.copy_bytes == 16 ? "irregular"
+                  : plan.ring.copy_bytes == 8  ? "8-byte"
+                                               : "unaligned",
                   " copies, teams of ", shape.cluster << grid.team.rings_log2);
   };
   launcher.launch(select_kernel(p.kv.dtype, ring.head_size, ring.row_tiles), shape, variant, p,

@@ -17,8 +17,8 @@ constexpr int kStages = 3;
 
 struct RingPlan {
   int run_log2;     ///< As for PageWindow.
-  bool is_aligned;  ///< For copies of 16 bytes.
-  bool is_regular;  ///< Aligned, with the same strides in K and V, and a run within 2^31 bytes.
+  int copy_bytes;   ///< The most that alignment allows: 16, 8 or 1.
+  bool is_regular;  ///< Copies of 16, the same strides in K and V, and a run within 2^31 bytes.
 };
 
 /// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys
@@ -89,9 +89,9 @@ class KvRing {
            step * kStep * kRowBytes;
   }
 
-  // What this lane is to read of a key's row, from its chunk on.
+  // What is to be read of a key's row, from this lane's chunk on. It may be negative.
   TK_DEVICE int bytes_of(int key) const {
-    return window_.holds(key) ? p_.kv.head_size * p_.kv.element_size - 16 * chunk_ : 0;
+    return window_.holds(key) ? p_.kv.head_size * p_.kv.element_size - 16 * chunk_ : -kRowBytes;
   }
 
   TK_DEVICE void fill() {
@@ -139,16 +139,31 @@ class KvRing {
       const char* source =
           (step % 2 ? p_.kv.v : p_.kv.k).address(place.page, place.token, head_) + 16 * chunk_;
       const uint32 target = target_of(step / 2) + step % 2 * kTileBytes;
-      plan_.is_aligned ? copy_lines(target, source, bytes_of(key))
-                       : copy_bytes(target, source, bytes_of(key));
+      if (plan_.copy_bytes == 16) {
+        copy_lines(target, source, bytes_of(key));
+      } else {
+        plan_.copy_bytes == 8 ? copy_halves(target, source, bytes_of(key))
+                              : copy_bytes(target, source, bytes_of(key));
+      }
     }
   }
 
-  // Both copy one chunk of every line of a row, of which `bytes` remain from `source` on.
+  // These copy a lane's part of a row. `target` and `source` are its first chunk, and `bytes`
+  // remain from there on.
   TK_DEVICE static void copy_lines(uint32 target, const char* source, int bytes) {
 #pragma unroll
     for (int line = 0; line < kRowBytes; line += 128) {
       copy_async_or_clear<16>(target + line, source + line, bytes > line);
+    }
+  }
+
+  // Neighbouring lanes take neighbouring halves of chunks, so that a copy uses all of its sectors.
+  TK_DEVICE void copy_halves(uint32 target, const char* source, int bytes) const {
+    const int back = 8 * chunk_;
+#pragma unroll
+    for (int offset = 0; offset < kRowBytes; offset += 8 * kLanesPerToken) {
+      copy_async_or_clear<8>((target ^ 16 * chunk_ ^ (back + offset % 128)) + offset / 128 * 128,
+                             source - back + offset, bytes + back > offset);
     }
   }
 
