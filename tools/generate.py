@@ -28,6 +28,8 @@ def families() -> dict[str, dict[str, Any]]:
     """What each module of declarations gives to users, by name."""
     found = {}
     for _, family, _ in pkgutil.iter_modules(_ops.__path__):
+        if family.startswith("_"):
+            continue
         module = importlib.import_module(f"{_ops.__name__}.{family}")
         found[family] = {
             name: value

@@ -31,6 +31,9 @@ from ._ops.gated_activation import gated_activation
 from ._ops.layer_norm import layer_norm
 from ._ops.layer_norm import norm_modulate
 from ._ops.layer_norm import gate_add_norm_modulate
+from ._ops.layer_norm import layer_norm_quantize
+from ._ops.layer_norm import norm_modulate_quantize
+from ._ops.layer_norm import gate_add_norm_modulate_quantize
 from ._ops.residual_gate_add import residual_gate_add
 from ._ops.rms_norm import RmsNormResult
 from ._ops.rms_norm import rms_norm
@@ -48,10 +51,13 @@ __all__ += [
     "decode_attention",
     "fused_rms_norm",
     "gate_add_norm_modulate",
+    "gate_add_norm_modulate_quantize",
     "gated_activation",
     "layer_norm",
+    "layer_norm_quantize",
     "merge_attention",
     "norm_modulate",
+    "norm_modulate_quantize",
     "residual_gate_add",
     "rms_norm",
     "rope",

@@ -50,6 +50,8 @@ struct FusedRmsNormArgs {
   std::optional<DType> quant = call.dtype("quant", dtypes_named({"int8", "float8_e4m3fn", "float8_e5m2"}));
   std::optional<int64_t> group_size = call.integer("group_size");
   std::optional<double> static_scale_value = call.number("static_scale");
+  const Tensor& scale_ub = call.optional_input("scale_ub");
+  std::optional<double> scale_ub_value = call.number("scale_ub");
 };
 
 }  // namespace tvm_kernels

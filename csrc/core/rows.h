@@ -105,4 +105,10 @@ bool all_have(DType dtype, const Arrays&... arrays) {
   return ((!arrays || arrays.dtype == dtype) && ...);
 }
 
+/// The same, or float32: the weights and the like that kernels for one dtype can read.
+template <class... Arrays>
+bool all_suit(DType dtype, const Arrays&... arrays) {
+  return ((all_have(dtype, arrays) || arrays.dtype == DType::kFloat32) && ...);
+}
+
 }  // namespace tvm_kernels

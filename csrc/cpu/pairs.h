@@ -41,6 +41,7 @@ struct Paired {
   TK_INLINE static Pair round(Pair values, DType) {
     return {BFloat16::round(values.even), BFloat16::round(values.odd)};
   }
+  TK_INLINE static Pair round_parameter(Pair values, DType dtype) { return round(values, dtype); }
   TK_INLINE static Pair round_own(Pair values, DType) {
     return {BFloat16::round_own(values.even), BFloat16::round_own(values.odd)};
   }

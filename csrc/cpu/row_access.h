@@ -37,6 +37,10 @@ struct Strided {
     return with_activation(dtype, [&](auto format) { return format.round(values); });
   }
   TK_INLINE static Floats round_own(Floats values, DType dtype) { return round(values, dtype); }
+  /// To the 16-bit dtype of a parameter.
+  TK_INLINE static Floats round_parameter(Floats values, DType dtype) {
+    return round(values, dtype);
+  }
   TK_INLINE void store_exact(const Row& row, int64_t column, Floats values) const {
     store(row, column, values);
   }
@@ -71,14 +75,15 @@ struct Strided {
 };
 
 /// Whole vectors of contiguous rows whose activations all have one format. Parameters may be
-/// float32.
+/// float32, or beside float32 of any format.
 template <class Format>
 struct Packed {
   TK_INLINE static Floats load(const Row& row, int64_t column) {
     return load_as(Format{}, row, column);
   }
   TK_INLINE static Floats load_parameter(const Row& row, int64_t column) {
-    return row.dtype == DType::kFloat32 ? load_as(Float32{}, row, column) : load(row, column);
+    if (row.dtype == DType::kFloat32) return load_as(Float32{}, row, column);
+    return with_16_bits(row.dtype, [&](auto format) { return load_as(format, row, column); });
   }
   TK_INLINE static void store(const Row& row, int64_t column, Floats values) {
     store_as(Format{}, row, column, values);
@@ -91,6 +96,9 @@ struct Packed {
   TK_INLINE static Floats within_row(Floats values) { return values; }
   TK_INLINE static Floats round(Floats values, DType) { return Format::round(values); }
   TK_INLINE static Floats round_own(Floats values, DType) { return Format::round_own(values); }
+  TK_INLINE static Floats round_parameter(Floats values, DType dtype) {
+    return with_16_bits(dtype, [&](auto format) { return format.round(values); });
+  }
   TK_INLINE static void store_exact(const Row& row, int64_t column, Floats values) {
     write(address(row, column), Format::narrow_exact(values));
   }
@@ -107,7 +115,20 @@ struct Packed {
   TK_INLINE static void store_as(Other, const Row& row, int64_t column, Floats values) {
     write(row.data + column * (sizeof(typename Other::Stored) / kLanes), Other::narrow(values));
   }
+
+ private:
+  template <class F>
+  TK_INLINE static Floats with_16_bits(DType dtype, F f) {
+    if constexpr (!std::is_same_v<Format, Float32>) return f(Format{});
+    return dtype == DType::kBFloat16 ? f(BFloat16{}) : f(Float16{});
+  }
 };
+
+/// Whether Packed of `dtype` can read the dtypes of these parameters.
+template <class... Arrays>
+bool packed_reads(DType dtype, const Arrays&... parameters) {
+  return dtype == DType::kFloat32 || all_suit(dtype, parameters...);
+}
 
 /// Whether every one of these activations that is present is contiguous.
 template <class... Arrays>

@@ -7,6 +7,7 @@
 
 #include <cfloat>
 
+#include "core/quantizer.h"
 #include "cuda/row_access.cuh"
 
 namespace tvm_kernels::cuda {
@@ -35,6 +36,30 @@ TK_DEVICE Bytes<N> quantize(const Array<float, N>& values, DType quant) {
   if (quant == DType::kFloat8E4M3) return cast_to_words<float8_e4m3>(values);
   if (quant == DType::kFloat8E5M2) return cast_to_words<float8_e5m2>(values);
   return cast_to_words<int8>(map(values, [](float value) { return Max{}(value, -127.0f); }));
+}
+
+/// The static scale, or the bound for computed ones.
+TK_DEVICE float load_given(const Quantizer& q) {
+  Array<float, 1> given{{q.given_number}};
+  load_if(bool(q.given), given, reinterpret_cast<const float*>(q.given.data));
+  return given[0];
+}
+
+template <int N>
+TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
+  return fold(map(values, [](float value) { return fabsf(value); }), Max{});
+}
+
+/// Finds and stores the scale of the group that this vector is in. The whole warp calls it.
+template <int N>
+TK_DEVICE float group_scale(const Quantizer& q, float bound, const Row& scales,
+                            const Array<float, N>& z, int64_t column, bool inside) {
+  const float scale =
+      scale_for(bounded(warp_max(largest_magnitude(z), q.group_size / N), bound), q.dtype);
+  if (inside && (column & (q.group_size - 1)) == 0) {
+    store_float(scales, column >> (__ffs(q.group_size) - 1), scale);
+  }
+  return scale;
 }
 
 }  // namespace tvm_kernels::cuda

@@ -275,6 +275,10 @@ TK_DEVICE float load_float(const char* address, DType dtype) {
                                   : cast<float>(bit_cast<bfloat16>(bits));
 }
 
+TK_DEVICE void store_float(const Row& row, int64_t column, float value) {
+  *reinterpret_cast<float*>(row.address(column)) = value;
+}
+
 /// A vector of a weight or the like, which may be absent, float32, or one value for all columns. In
 /// the usual case its load starts at once; the others wait for `get`.
 template <class Access>

@@ -39,11 +39,6 @@ TK_DEVICE float inverse_rms(float sum_of_squares, float inverse_width, float eps
   return rsqrtf(fmaf(sum_of_squares, inverse_width, eps));
 }
 
-template <int N>
-TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
-  return fold(map(values, [](float value) { return fabsf(value); }), Max{});
-}
-
 /// One step of `warp_sum` for N values. A lane hands half of them to its neighbour, while it has
 /// several, which takes far fewer shuffles.
 template <int kStep, int N>
@@ -88,7 +83,9 @@ struct RowPlan {
   TK_INLINE int warps_per_row() const { return unsigned(threads) / kWarpSize << cluster_log2; }
 
   LaunchShape shape(int64_t rows) const {
-    const int shared_floats = threads > kWarpSize ? warps_per_row() * vectors * 2 : 0;
+    // Two buffers for sums and one for a maximum, in whole chunks, as stages may follow.
+    const int shared_floats =
+        threads > kWarpSize ? round_up(warps_per_row() * (2 * vectors + 1), 4) : 0;
     return {ceil_div<int64_t>(rows, rows_per_block) << cluster_log2, threads, rows_per_block,
             cluster(), shared_floats * int(sizeof(float))};
   }
@@ -112,16 +109,19 @@ inline RowPlan plan_team(int64_t row_vectors, int vectors, int cluster_log2, con
           device.prefetching_blocks(threads * rows_per_block)};
 }
 
-/// What may follow a team's first sum: one or two more, or a maximum.
-enum class SecondRound { kNone, kSums, kMax };
+/// What may follow a team's first sum, in this order.
+struct LaterRounds {
+  bool sums;  ///< One or two.
+  bool max;
+};
 
 /// A team that holds its whole row in registers, as kVectors vectors of kSize elements per thread.
 /// A warp holds one run of columns. With kWholeWarps a team has those, so offsets are
-/// constants. It can take one sum, and then the second round that it was made for.
+/// constants. It can take one sum, and then the later rounds that it was made for.
 template <int kSize, int kVectors, bool kWholeWarps>
 class ResidentTeam {
  public:
-  TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, SecondRound second)
+  TK_DEVICE ResidentTeam(const RowPlan& plan, int rows, int width, LaterRounds later)
       : plan_(plan),
         rank_(blockIdx.x & (plan.cluster() - 1)),
         row_((blockIdx.x >> plan.cluster_log2) * blockDim.y + threadIdx.y),
@@ -131,9 +131,8 @@ class ResidentTeam {
     if (threadIdx.x == 0) {
       const int bytes = plan.warps_per_row() * sizeof(float);
       mailbox(0).open(bytes * kVectors);
-      if (second != SecondRound::kNone)
-        mailbox(1).open(second == SecondRound::kSums ? bytes * kVectors : bytes);
-      if (second == SecondRound::kSums) mailbox(2).open(bytes * kVectors);
+      if (later.sums) mailbox(1).open(bytes * kVectors), mailbox(2).open(bytes * kVectors);
+      if (later.max) mailbox(kMaxRound).open(bytes);
     }
     __syncwarp();
     cluster_arrive();
@@ -198,7 +197,7 @@ class ResidentTeam {
   TK_DEVICE float max(float partial) const {
     if (blockDim.x <= kWarpSize) return warp_max(partial, lanes());
     const int count = plan_.warps_per_row();
-    const float* parts = exchange<1>(1, warp_max_magnitude(partial));
+    const float* parts = exchange<1>(kMaxRound, warp_max_magnitude(partial));
     float largest = lane() < count ? parts[lane()] : 0;
 #pragma unroll 1
     for (int i = lane() + kWarpSize; i < count; i += kWarpSize) largest = Max{}(largest, parts[i]);
@@ -206,24 +205,27 @@ class ResidentTeam {
   }
 
  private:
+  static constexpr int kMaxRound = 3;
+
   TK_DEVICE int warp() const { return (rank_ * blockDim.x + threadIdx.x) / kWarpSize; }
   TK_DEVICE static int lane() { return threadIdx.x % kWarpSize; }
   TK_DEVICE static int lanes() { return kWholeWarps ? kWarpSize : min(blockDim.x, kWarpSize); }
 
 #if __CUDA_ARCH__ >= 900
   TK_DEVICE static Mailbox& mailbox(int round) {
-    __shared__ Mailbox mailboxes[3];
+    __shared__ Mailbox mailboxes[kMaxRound + 1];
     return mailboxes[round];
   }
 #endif
 
   // Gives every block of the team all warps' N values, in the order of their columns. A lane has
   // value `lane % N`. Every warp has read a round's values before it sends those of the next, so
-  // two buffers serve all rounds.
+  // two buffers serve all sums. The maximum may follow any of them, so it has a third.
   template <int N>
   TK_DEVICE const float* exchange(int round, float value) const {
     extern __shared__ float shared_floats[];
-    float* parts = shared_floats + round % 2 * plan_.warps_per_row() * kVectors;
+    const int buffer = round == kMaxRound ? 2 : round % 2;
+    float* parts = shared_floats + buffer * plan_.warps_per_row() * kVectors;
     float* mine = parts + warp() * N + lane() % N;
 #if __CUDA_ARCH__ >= 900
     if (plan_.cluster_log2 > 0) {

@@ -8,15 +8,15 @@ namespace tvm_kernels::cuda {
 /// A WalkingTeam of 32 blocks, one for each slot of the sum. They meet between launches: the same
 /// kernel is launched for each reduction, and once more to write. Launch i computes reduction i,
 /// reads the earlier ones, and skips the rest. The values pass through a row of the output, where
-/// each block has a copy in its first segment, which no other block overwrites.
+/// each block has a copy in its ith segment, which no other block overwrites.
 class SplitTeam {
  public:
   static constexpr int kSize = WalkingTeam::kSize;
   static constexpr int kBlocks = kWarpSize;
   static constexpr int kThreads = kMaxBlockThreads;
 
-  /// `mail` is the output's row. It is contiguous, no input shares it, and a
-  /// segment has room for 32 aligned floats per reduction.
+  /// `mail` is the output's row. It is contiguous, no input shares it, and it has a segment per
+  /// block and reduction.
   TK_DEVICE SplitTeam(int64_t width, const Row& mail, int launch, int reductions)
       : width_(width), mail_(mail), launch_(launch), writes_(launch == reductions) {}
 
@@ -47,9 +47,8 @@ class SplitTeam {
 
   TK_DEVICE static int slot() { return blockIdx.x % kBlocks; }
   TK_DEVICE float* mail(int block, int reduction) const {
-    char* segment = mail_.address(block * kSegment);
-    return reinterpret_cast<float*>(segment + -uintptr_t(segment) % sizeof(float)) +
-           reduction * kBlocks;
+    char* segment = mail_.address((reduction * kBlocks + block) * kSegment);
+    return reinterpret_cast<float*>(segment + -uintptr_t(segment) % sizeof(float));
   }
 
   template <class F, class Op>

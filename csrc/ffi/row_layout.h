@@ -35,7 +35,7 @@ class RowLayout {
   }
 
  private:
-  static constexpr int kMaxArrays = 8;
+  static constexpr int kMaxArrays = 10;
 
   struct Bound {
     Rows* rows;

@@ -171,4 +171,13 @@ const Tensor& Tensor::broadcasts_to(Extents target, const char* why) const {
               to_text(target), because(why));
 }
 
+const Tensor& Tensor::holds_rows_of(const Tensor& rows) const {
+  if (!*this) return *this;
+  if (rank_ == 0 || size(-1) != rows.size(-1)) {
+    value_error(name_, " has shape ", to_text(shape()), ", expected [", rank_ > 1 ? "..., " : "",
+                rows.size(-1), "] (the last axis of ", rows.name(), ")");
+  }
+  return broadcasts_to(rows.shape(), nullptr);
+}
+
 }  // namespace tvm_kernels

@@ -76,6 +76,8 @@ class Tensor {
   const Tensor& rank_between(int least, int most, const char* axes) const;
   const Tensor& sizes_below(int64_t limit) const;
   const Tensor& broadcasts_to(Extents target, const char* why) const;
+  /// Its last axis is that of `rows`, and any others broadcast to theirs.
+  const Tensor& holds_rows_of(const Tensor& rows) const;
 
  private:
   const char* name_;

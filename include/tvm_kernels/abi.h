@@ -24,7 +24,7 @@ typedef int TvmKernelsFunction(void* handle, const TVMFFIAny* args, int32_t coun
 
 /* `./run generate` writes from here */
 /* Rises when a function or an argument is added. */
-#define TVM_KERNELS_ABI_VERSION 1
+#define TVM_KERNELS_ABI_VERSION 2
 
 /* x, residual, weight?, out, residual_out; eps, weight_offset, rounding, out_dtype */
 TvmKernelsFunction __tvm_ffi_add_rms_norm;
@@ -39,12 +39,17 @@ TvmKernelsFunction __tvm_ffi_decode_attention;
 
 /* x, weight?, residual?, smooth_scale?, static_scale?, out.y, out.residual?, out.scale?,
  * out.inv_rms?, out.unquantized?; eps, weight_offset, rounding, out_dtype, quant, group_size,
- * static_scale_value */
+ * static_scale_value; scale_ub?; scale_ub_value */
 TvmKernelsFunction __tvm_ffi_fused_rms_norm;
 
 /* residual, update, gate?, scale?, shift?, weight?, bias?, out, residual_out; norm, eps,
  * rounding */
 TvmKernelsFunction __tvm_ffi_gate_add_norm_modulate;
+
+/* residual, update, gate?, scale?, shift?, weight?, bias?, smooth_scale?, static_scale?,
+ * scale_ub?, out.y, out.residual, out.scale?; quant, norm, eps, rounding, static_scale_value,
+ * group_size, scale_ub_value */
+TvmKernelsFunction __tvm_ffi_gate_add_norm_modulate_quantize;
 
 /* gate, up?, out; activation, rounding */
 TvmKernelsFunction __tvm_ffi_gated_activation;
@@ -52,11 +57,19 @@ TvmKernelsFunction __tvm_ffi_gated_activation;
 /* x, weight?, bias?, out; eps */
 TvmKernelsFunction __tvm_ffi_layer_norm;
 
+/* x, weight?, bias?, smooth_scale?, static_scale?, scale_ub?, out.y, out.scale?; quant, eps,
+ * static_scale_value, group_size, scale_ub_value */
+TvmKernelsFunction __tvm_ffi_layer_norm_quantize;
+
 /* o_a, lse_a, o_b, lse_b, out, lse */
 TvmKernelsFunction __tvm_ffi_merge_attention;
 
 /* x, scale?, shift?, weight?, bias?, out; norm, eps, rounding */
 TvmKernelsFunction __tvm_ffi_norm_modulate;
+
+/* x, scale?, shift?, weight?, bias?, smooth_scale?, static_scale?, scale_ub?, out.y, out.scale?;
+ * quant, norm, eps, rounding, static_scale_value, group_size, scale_ub_value */
+TvmKernelsFunction __tvm_ffi_norm_modulate_quantize;
 
 /* residual, update, gate, out */
 TvmKernelsFunction __tvm_ffi_residual_gate_add;
@@ -80,7 +93,8 @@ TvmKernelsFunction __tvm_ffi_timestep_embedding;
 /* batch, drafts, q_heads, kv_heads, head_size, max_length, batch_invariant -> the size of scratch
  *
  * Scratch is a uint8 vector aligned to 16 bytes. It may hold anything, and serves one call at a
- * time. max_length is the page table's width times the page size. */
+ * time. max_length is the page table's width times the page size. The size for the largest batch
+ * and max_length serves all smaller ones. */
 TvmKernelsFunction __tvm_ffi_decode_attention_scratch_bytes;
 
 /* n */

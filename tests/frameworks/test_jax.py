@@ -79,8 +79,8 @@ def test_scan_with_donated_caches(jax_host, jax, rng):
 
 def test_errors_come_while_tracing(jax_host, jax):
     x = jax.ShapeDtypeStruct((2, 8), "float32")
-    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \[2, 8\], expected \[8\]"):
-        jax.eval_shape(tk.rms_norm, x, x)
+    with pytest.raises(ValueError, match=r"rms_norm: weight has shape \[3, 8\], expected "):
+        jax.eval_shape(tk.rms_norm, x, jax.ShapeDtypeStruct((3, 8), "float32"))
     with pytest.raises(TypeError, match="rms_norm: x has dtype int32"):
         jax.eval_shape(tk.rms_norm, jax.ShapeDtypeStruct((2, 8), "int32"))
     with pytest.raises(ValueError, match="rms_norm: out is given, but JAX arrays are immutable"):

@@ -21,7 +21,7 @@ def test_every_broadcast(backend, dtype, width, rng):
     shape = (2, 3, 4, width)
     residual, update = (normal(rng, shape, dtype) for _ in range(2))
     shapes = [*itertools.product(*((1, n) for n in shape)), (width,), (4, 1), ()]
-    for gate_shape, gate_dtype in itertools.product(shapes, {dtype, "float32"}):
+    for gate_shape, gate_dtype in itertools.product(shapes, ACTIVATIONS):
         verify(backend, tk.residual_gate_add, residual, update, normal(rng, gate_shape, gate_dtype))
 
 
@@ -32,6 +32,8 @@ def test_every_broadcast(backend, dtype, width, rng):
         ("bfloat16", "bfloat16", "float32"),
         ("float32", "bfloat16", "bfloat16"),
         ("float32", "float16", "float32"),
+        ("float32", "float32", "bfloat16"),
+        ("float16", "float16", "bfloat16"),
         ("float16", "float32", "float16"),
     ],
     ids="-".join,

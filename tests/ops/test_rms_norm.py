@@ -9,6 +9,7 @@ from harness import (
     full,
     normal,
     pick,
+    random_quantization,
     verify,
 )
 
@@ -53,7 +54,13 @@ def test_widths(backend, dtype, rng):
 def random_options(rng, rows, width, dtype):
     options = {
         "eps": pick(rng, 1e-6, 0.0, 0.5),
-        "weight": pick(rng, None, normal(rng, width, pick(rng, dtype, "float32"))),
+        "weight": pick(
+            rng,
+            None,
+            normal(
+                rng, pick(rng, width, width, (rows, width)), pick(rng, dtype, dtype, *ACTIVATIONS)
+            ),
+        ),
         "residual": pick(rng, None, normal(rng, (rows, width), pick(rng, dtype, dtype, "float32"))),
         "store_residual": pick(rng, True, False),
         "weight_offset": pick(rng, 0.0, 1.0),
@@ -63,11 +70,8 @@ def random_options(rng, rows, width, dtype):
         "quant": pick(rng, None, *QUANTIZED),
     }
     if options["quant"]:
-        options["smooth_scale"] = pick(rng, None, normal(rng, width, "float32"))
         options["return_unquantized"] = pick(rng, True, False)
-        groups = [{"group_size": size} for size in (32, 64, 128) if width % size == 0]
-        static = [{"static_scale": 0.02}, {"static_scale": full(1, 0.03, "float32")}]
-        options |= pick(rng, {}, {}, *static, *groups)
+        options |= random_quantization(rng, width)
     return options
 
 
@@ -194,3 +198,20 @@ def test_each_float8_has_its_own_limit(backend):
 def test_float32_weight_with_offset(backend):
     x, weight = full((2, 64), 1, "bfloat16"), full(64, 0.5, "float32")
     assert (wide(verify(backend, tk.rms_norm, x, weight, weight_offset=1)) == 1.5).all()
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_a_weight_per_head_has_the_bits_of_a_call_per_head(backend, dtype, rng):
+    x, weight = normal(rng, (2, 5, 3, 128), dtype), normal(rng, (3, 128), dtype)
+    heads = [call(backend, tk.rms_norm, x[:, :, h], weight[h]) for h in range(3)]
+    assert_same_bits(verify(backend, tk.rms_norm, x, weight), np.stack(heads, axis=2))
+
+
+@pytest.mark.parametrize("bound", [3.5, full(1, 3.5, "float32")], ids=["number", "array"])
+def test_scale_ub_bounds_the_scale_and_keeps_nan(backend, bound):
+    x, weight = full((3, 64), 1, "float16"), full((3, 64), 1, "float16")
+    weight[:, 0] = 100, 1.75, np.nan
+    options = {"eps": 0.0, "quant": "float8_e4m3fn", "scale_ub": bound}
+    y, _, scale, *_ = verify(backend, tk.fused_rms_norm, x, weight, **options)
+    np.testing.assert_allclose(scale[:, 0], [2**-7, 2**-8, np.nan], rtol=1e-6)
+    assert wide(y[:2, :2]).tolist() == [[448, 128], [448, 256]]

@@ -43,7 +43,9 @@ def random_rotation(rng, dtype):
 
 
 def random_weight(rng, heads, size, dtype):
-    weight = normal(rng, pick(rng, size, heads * size), pick(rng, dtype, "float32"))
+    weight = normal(
+        rng, pick(rng, size, heads * size, (heads, size)), pick(rng, dtype, *ACTIVATIONS)
+    )
     return pick(rng, None, weight, weight)
 
 
@@ -61,7 +63,7 @@ def test_options_combine_with_the_bits_of_a_separate_norm(backend, dtype, rng):
         y = verify(backend, tk.rope, x, *angles, norm_weight=weight, array_layout=layout, **options)
         if weight is not None:
             rounding = options["norm_rounding"] or options["rounding"]
-            rows = x.reshape(-1, len(weight))
+            rows = x.reshape(-1, *weight.shape)
             rows = call(backend, tk.rms_norm, rows, weight, options["eps"], rounding=rounding)
             assert_same_bits(call(backend, tk.rope, rows.reshape(x.shape), *angles, **options), y)
 
@@ -101,7 +103,10 @@ def test_fused_append_has_the_bits_of_three_calls(backend, dtype, rng):
         assert_same_bits((q, *verify(backend, tk.append_kv, *cache, k, v, slots, **storing)), fused)
 
 
-@pytest.mark.parametrize(("size", "norm"), [(128, 128), (128, 4096), (46, 46), (46, 368)])
+@pytest.mark.parametrize(
+    ("size", "norm"),
+    [(128, 128), (128, 4096), (128, (32, 128)), (96, (8, 96)), (46, 46), (46, 368)],
+)
 def test_many_tokens_in_place(backend, size, norm, rng):
     heads, table_heads = 32 if size == 128 else 8, 32 if norm == 4096 else 1
     values = normal(rng, (1100, heads, size), "bfloat16")
@@ -115,7 +120,7 @@ def test_many_tokens_in_place(backend, size, norm, rng):
     )
 
 
-@pytest.mark.parametrize("norm", [None, 64, 16 * 64])
+@pytest.mark.parametrize("norm", [None, 64, (16, 64), 16 * 64])
 def test_many_tokens_into_a_cache(backend, norm, rng):
     q, k, v = (normal(rng, (3000, heads, 64), "float16") for heads in (16, 6, 6))
     cache, slots = (
@@ -145,7 +150,8 @@ def test_scales_per_head_where_a_team_has_idle_threads(backend, rng):
 
 
 @pytest.mark.parametrize(
-    ("heads", "norm"), [(30, None), (30, 128), (32, 128), (16, 2048), (32, 4096), (48, 6144)]
+    ("heads", "norm"),
+    [(30, None), (30, 128), (32, 128), (32, (32, 128)), (16, 2048), (32, 4096), (48, 6144)],
 )
 @pytest.mark.parametrize(("interleaved", "pairs"), [(False, 64), (False, 16), (True, 64)])
 def test_heads_taken_in_turns(backend, heads, norm, interleaved, pairs, rng):

@@ -57,6 +57,9 @@ GOOD["rope_append_kv"] = {
     "positions": None,
     **GOOD["append_kv"],
 }
+GOOD["layer_norm_quantize"] = {"x": X, "weight": None, "bias": None, "quant": "int8"}
+for _name in ("norm_modulate", "gate_add_norm_modulate"):
+    GOOD[f"{_name}_quantize"] = {**GOOD[_name], "quant": "int8"}
 
 BAD = [
     (
@@ -111,7 +114,47 @@ BAD = [
         ValueError,
         "return_unquantized is given without quant",
     ),
-    ("layer_norm", {"bias": X}, ValueError, r"bias has shape \[2, 64\], expected \[64\]"),
+    ("fused_rms_norm", {"scale_ub": -1.0}, ValueError, "scale_ub is -1, expected a positive"),
+    ("fused_rms_norm", {"scale_ub": ones(1)}, TypeError, "scale_ub has dtype float16"),
+    (
+        "fused_rms_norm",
+        {"scale_ub": 2.0, "quant": None},
+        ValueError,
+        "scale_ub is given without quant",
+    ),
+    (
+        "norm_modulate_quantize",
+        {"scale_ub": 2.0, "static_scale": 1.0},
+        ValueError,
+        "static_scale and scale_ub",
+    ),
+    ("layer_norm_quantize", {"quant": None}, TypeError, "quant is None, expected int8"),
+    ("layer_norm_quantize", {"quant": "int4"}, TypeError, "quant is .int4., expected int8"),
+    (
+        "gate_add_norm_modulate_quantize",
+        {"group_size": 128},
+        ValueError,
+        r"dividing 64 \(the last axis of residual\)",
+    ),
+    (
+        "layer_norm",
+        {"bias": ones(3, 64)},
+        ValueError,
+        r"bias has shape \[3, 64\], expected one that broadcasts to \[2, 64\]",
+    ),
+    (
+        "layer_norm",
+        {"weight": ones(2, 1)},
+        ValueError,
+        r"weight has shape \[2, 1\], expected \[..., 64\]",
+    ),
+    ("rms_norm", {"weight": ones(1, 1, 64)}, ValueError, "weight has shape .* one that broadcasts"),
+    (
+        "rope",
+        {"norm_weight": X},
+        ValueError,
+        r"norm_weight has shape \[2, 64\], expected \[4, 64\]",
+    ),
     (
         "norm_modulate",
         {"shift": ones(3, 64)},

@@ -43,9 +43,21 @@ class Draws:
     def parameter(self, shape):
         return self.array(shape, self.pick(self.dtype, "float32"))
 
-    def broadcast(self, shape):
+    def any_float(self, shape):
+        return self.array(shape, self.pick(self.dtype, *ACTIVATIONS))
+
+    def broadcast(self, shape, *last):
         kept = shape[self.draw(st.integers(0, len(shape))) :]
-        return self.parameter(tuple(self.pick(n, 1) for n in kept))
+        return self.any_float((*(self.pick(n, 1) for n in kept), *last))
+
+    def weight(self, shape):
+        return self.maybe(self.broadcast(shape[:-1], shape[-1]))
+
+    def quantization(self, width):
+        groups = [{"group_size": size} for size in (32, 128) if width % size == 0]
+        computed = self.pick({}, *groups) | {"scale_ub": self.maybe(1.5)}
+        options = self.pick(computed, computed, {"static_scale": 0.02})
+        return options | {"smooth_scale": self.maybe(self.array(width, "float32"))}
 
     def maybe(self, value):
         return self.pick(None, value)
@@ -73,24 +85,24 @@ def fused_rms_norm(d):
     options = {"residual": d.maybe(d.parameter(x.shape)), "rounding": d.rounding(), "quant": quant}
     options |= {"out_dtype": d.pick(None, *ACTIVATIONS), "return_inv_rms": d.pick(False, True)}
     if quant:
-        groups = [{"group_size": size} for size in (32, 128) if width % size == 0]
-        options |= d.pick({}, {"static_scale": 0.02}, *groups)
-        options |= {
-            "smooth_scale": d.maybe(d.array(width, "float32")),
-            "return_unquantized": d.pick(False, True),
-        }
-    return (x, d.maybe(d.parameter(width))), options
+        options |= d.quantization(width) | {"return_unquantized": d.pick(False, True)}
+    return (x, d.weight(x.shape)), options
 
 
 def gate_add_norm_modulate(d):
     shape = (*d.leading(), d.draw(WIDTHS))
-    options = {name: d.maybe(d.parameter(shape[-1])) for name in ("weight", "bias")}
+    options = {name: d.weight(shape) for name in ("weight", "bias")}
     options |= {"norm": d.pick("layer", "rms"), "rounding": d.rounding()}
     return (
         d.array(shape),
         d.parameter(shape),
         *(d.maybe(d.broadcast(shape)) for _ in range(3)),
     ), options
+
+
+def gate_add_norm_modulate_quantize(d):
+    args, options = gate_add_norm_modulate(d)
+    return (*args, d.pick(*QUANTIZED)), options | d.quantization(args[0].shape[-1])
 
 
 def residual_gate_add(d):
@@ -129,7 +141,7 @@ def rotation(d, leading, size):
 def rope(d):
     leading, heads, size = d.leading(), d.pick(1, 3), d.pick(64, d.draw(st.integers(1, 300)))
     tables, options = rotation(d, [d.pick(n, 1) for n in (*leading, *d.pick((), (heads,)))], size)
-    weight = d.maybe(d.parameter(d.pick(size, heads * size)))
+    weight = d.maybe(d.any_float(d.pick(size, heads * size, (heads, size))))
     return (d.array((*leading, heads, size)), *tables), options | {"norm_weight": weight}
 
 
@@ -166,6 +178,7 @@ FAMILIES = [
     *(
         fused_rms_norm,
         gate_add_norm_modulate,
+        gate_add_norm_modulate_quantize,
         residual_gate_add,
         gated_activation,
         timestep_embedding,

@@ -7,7 +7,8 @@ import re
 import numpy as np
 import pytest
 import tvm_ffi
-from c_abi import Descriptor, call_raw
+from c_abi import Descriptor
+from c_abi import call_raw as call_in_c_order
 from calls import Sample, every_operator
 from harness import assert_same_bits
 from hosts import Placed, poison
@@ -18,6 +19,15 @@ import tvm_kernels as tk
 from tvm_kernels import _reference
 from tvm_kernels._dtypes import dtype_name
 from tvm_kernels._operator import OPERATORS
+
+
+def call_raw(name, arguments):
+    """`arguments` are by role, as the package holds them. Too many or too few stay as they are."""
+    op = OPERATORS[name]
+    if len(arguments) >= len(op.by_role):
+        ordered = [arguments[op.by_role.index(a)] for a in op.arguments]
+        arguments = [*ordered, *arguments[len(ordered) :]]
+    return call_in_c_order(name, arguments)
 
 
 class RawCall:
@@ -102,7 +112,8 @@ def positions_of_arrays(arguments):
 def test_a_complete_sample_has_every_input_and_needs_each(name):
     """Or the tests that spoil one array at a time would prove nothing."""
     sample = Sample(name, is_complete=True)
-    assert len(sample.arrays) == len(OPERATORS[name].inputs)
+    inputs = OPERATORS[name].inputs
+    assert len(sample.arrays) == len(inputs) - ("scale_ub" in inputs)  # It excludes static_scale.
     expected = sample.function(*[array.copy() for array in sample.arrays])
     for i, spoilt in enumerate(sample.arrays):
         arrays = [array.copy() for array in sample.arrays]

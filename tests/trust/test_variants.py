@@ -66,6 +66,26 @@ def test_staged_norms(reach, dtype, width, rng):
         assert kernels == [f"staged<{ACCESSES[dtype]}, {family}{usual}>"]
 
 
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_norms_that_modulate_and_quantize(reach, dtype, rng):
+    for width, adds, is_usual in itertools.product((1024, 1025), (False, True), (False, True)):
+        x, row = normal(rng, (3, width), dtype), normal(rng, width, dtype)
+        start = (
+            (tk.gate_add_norm_modulate_quantize, x, x, row)
+            if adds
+            else (tk.norm_modulate_quantize, x)
+        )
+        family, usual = (
+            "add+" * adds + "modulated+quantized",
+            ", usual" * (is_usual and dtype != "float32"),
+        )
+        assert reach(*start, row, row, "int8", bias=None if is_usual else row) == [
+            f"staged<{ACCESSES[dtype]}, {family}>"
+            if width % 2
+            else f"resident<{ACCESSES[dtype]}, 2 vectors, {family}{usual}>"
+        ]
+
+
 @pytest.mark.parametrize(
     ("kernel", "shape", "layout", "launches"),
     [
@@ -161,6 +181,17 @@ def test_attention_copies(get_host, stored, copies, v_layout, rng):
     tk.decode_attention(*arrays, out=out.array)
     _reference.check(fetch(host, out.array), _reference.decode_attention(*values))
     out.assert_unchanged(but_for_the_array=True)
+
+
+@pytest.mark.parametrize("stored", ["int8", "float8_e4m3fn"])
+@pytest.mark.parametrize("size", [8, 56, 72, 120, 136, 504])
+def test_attention_copies_of_8_bytes(reach, stored, size, rng):
+    for group in (4, 32, 64):
+        q, cache = (
+            normal(rng, (2, 2 * group, size), "float16"),
+            paged(rng, [300, 21], 2, size, stored),
+        )
+        assert ", 8-byte copies" in reach(tk.decode_attention, q, *cache, k_scale=1 / 64)[0]
 
 
 @pytest.mark.parametrize("is_wide", [False, True])

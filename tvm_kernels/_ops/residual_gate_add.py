@@ -16,6 +16,7 @@ def residual_gate_add(
     Args:
         residual: float16, bfloat16 or float32, of any shape.
         update: Of the same shape. Either of the two may be float32 beside a 16-bit other.
-        gate: Broadcasts to that shape. With a float32 gate the product is not rounded to 16 bits.
+        gate: Broadcasts to that shape. The product is rounded to 16 bits only if `update` and
+            `gate` have the same 16-bit dtype.
         out: Where to write the result. It may be `residual` or `update`.
     """

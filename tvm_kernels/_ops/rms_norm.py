@@ -1,8 +1,8 @@
 """RMS normalisation, with a fused residual add and quantisation."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from .._arguments import Array, Layout, size_or
+from .._arguments import Array, Layout
 from .._declare import operator
 from .._declare.annotations import (
     FloatDType,
@@ -13,8 +13,10 @@ from .._declare.annotations import (
     Rounding,
     Rows,
     Scale,
+    Since,
 )
 from .._dtypes import same_dtype
+from ._quantization import per_group, per_row
 
 
 class RmsNormResult(NamedTuple):
@@ -39,20 +41,10 @@ def _sum(x: Array, residual: Array) -> Layout:
     return None, None if residual is None or same_dtype(x, residual) else "float32"
 
 
-def _per_row(x: Array) -> Layout:
-    return (*x.shape[:-1], 1), "float32"
-
-
-def _per_group(x: Array, group_size: int | None) -> Layout:
-    if len(x.shape) == 0 or size_or(group_size, 0) == 0:
-        return _per_row(x)
-    return (*x.shape[:-1], x.shape[-1] // group_size), "float32"
-
-
 @operator(since=1, results=[Result(rule=_normalized)])
 def rms_norm(
     x: Rows,
-    weight: In | None = None,
+    weight: Rows | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
@@ -64,7 +56,8 @@ def rms_norm(
 
     Args:
         x: `[..., D]`, of float16, bfloat16 or float32.
-        weight: `[D]`, of x's dtype or float32. Without one, nothing is multiplied.
+        weight: `[D]`, or with leading axes that broadcast to x's, such as `[H, D]` for a norm per
+            head. Of any of those dtypes. Without one, nothing is multiplied.
         eps: Added to the mean of squares; 0 or more.
         weight_offset: Added to the weight. Gemma uses 1.
         rounding: "once" rounds only the result, as `torch.nn.RMSNorm` does. "stepwise" also rounds
@@ -78,7 +71,7 @@ def rms_norm(
 def add_rms_norm(
     x: Rows,
     residual: Rows,
-    weight: In | None = None,
+    weight: Rows | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
@@ -99,15 +92,15 @@ def add_rms_norm(
     results=[
         Result("out.y", _quantized),
         Result("out.residual", _sum, when="residual is not None and store_residual"),
-        Result("out.scale", _per_group, when="quant is not None and static_scale is None"),
-        Result("out.inv_rms", _per_row, when="return_inv_rms"),
+        Result("out.scale", per_group, when="quant is not None and static_scale is None"),
+        Result("out.inv_rms", per_row, when="return_inv_rms"),
         Result("out.unquantized", _normalized, when="return_unquantized"),
     ],
     first_options="eps weight_offset rounding out_dtype quant group_size",
 )
 def fused_rms_norm(
     x: Rows,
-    weight: In | None = None,
+    weight: Rows | None = None,
     eps: float = 1e-6,
     *,
     residual: Rows | None = None,
@@ -119,6 +112,7 @@ def fused_rms_norm(
     smooth_scale: In | None = None,
     static_scale: Scale | None = None,
     group_size: int | None = None,
+    scale_ub: Annotated[Scale | None, Since(2)] = None,
     return_inv_rms: Request = False,
     return_unquantized: Request = False,
     out: RmsNormResult | None = None,
@@ -137,6 +131,8 @@ def fused_rms_norm(
         static_scale: A number or a one-element float32 array, used in place of the computed scale.
             No scale is returned.
         group_size: 32, 64 or 128, dividing D: one scale per group, and not per row.
+        scale_ub: A number or a one-element float32 array: an upper bound on the largest magnitude
+            from which a scale is computed. Larger values saturate.
         return_inv_rms: Also return `1 / sqrt(mean(h²) + eps)`, float32 `[..., 1]`.
         return_unquantized: Also return v, in `out_dtype`.
         out: Buffers for the results, with None where one should be allocated.

@@ -36,7 +36,8 @@ def rope(
         positions: int32 or int64 `[...]`. `cos` and `sin` are then tables `[max_position, P]`. A
             position outside them is a ValueError on the CPU, and gives NaN on CUDA.
         interleaved: Pair channels (2i, 2i + 1), and not (i, i + P).
-        norm_weight: Apply `rms_norm` first, with `eps`: `[D]` per head, or `[H * D]` across heads.
+        norm_weight: Apply `rms_norm` first, with `eps`: `[D]` or `[H, D]` per head, or `[H * D]`
+            across heads. Of any of x's three dtypes.
         rounding: "stepwise" rounds both products as eager code does, unless the tables are float32.
         norm_rounding: The norm's `rounding`; by default the same.
         out: Where to write the result. It may be `x`.

@@ -34,13 +34,40 @@ def _layer_normalized(h: np.ndarray, weight: Any, eps: float) -> Bounded:
     return v if weight is None else v * weight
 
 
-def _fused_sample(m: Model) -> Sample:
+def _quantized(
+    z: Bounded,
+    quant: str,
+    scales_at: int,
+    smooth_scale: np.ndarray | None = None,
+    static_scale: Any = None,
+    group_size: int | None = None,
+    scale_ub: Any = None,
+) -> tuple[Expected, Expected | None]:
+    """The 8-bit values, and their scales, which are result number `scales_at`."""
+    z = z if smooth_scale is None else z * smooth_scale
+    if static_scale is not None:
+        return (z / rounded(static_scale, "float32").item()).stored(quant), None
+    *leading, width = z.value.shape
+    grouped = z.reshape(
+        (*leading, *((width // group_size, group_size) if group_size else (1, width)))
+    )
+    largest, error = (np.abs(a).max(axis=-1, initial=0) for a in (grouped.value, grouped.error))
+    if scale_ub is not None:
+        largest = np.minimum(largest, rounded(scale_ub, "float32").item())
+    scale = Bounded(largest, error) / LARGEST_QUANTIZED[quant]
+    least = float(np.finfo(np.float32).smallest_normal)
+    scales = Expected(np.maximum(scale.value, least), "float32", scale.error)
+    return replace(z.stored(quant), scales=scales_at), scales
+
+
+def _quantization(m: Model, is_static: bool = False) -> dict[str, Any]:
+    """`static_scale` and `scale_ub` exclude each other, so the samples share them out."""
+    given = {"static_scale" if is_static else "scale_ub": m.positive(1)}
     quant = "int8" if m.stored == "int8" else "float8_e4m3fn"
-    scales = m.optional(smooth_scale=m.positive(m.width), static_scale=m.positive(1))
-    return call(m.rows(), m.row(), residual=m.rows(), quant=quant, **scales)
+    return {"quant": quant, **m.optional(smooth_scale=m.positive(m.width), **given)}
 
 
-@reference(_fused_sample)
+@reference(lambda m: call(m.rows(), m.row(), residual=m.rows(), **_quantization(m)))
 @np.errstate(all="ignore")
 def fused_rms_norm(
     x: np.ndarray,
@@ -53,11 +80,9 @@ def fused_rms_norm(
     rounding: str = "once",
     out_dtype: str | None = None,
     quant: str | None = None,
-    smooth_scale: np.ndarray | None = None,
-    static_scale: Any = None,
-    group_size: int | None = None,
     return_inv_rms: bool = False,
     return_unquantized: bool = False,
+    **quantization: Any,
 ) -> tuple[Expected | None, ...]:
     dtype = out_dtype or x.dtype.name
     h, total = wide(x), None
@@ -73,18 +98,8 @@ def fused_rms_norm(
 
     unquantized = v.stored(dtype) if return_unquantized else None
     z = v.round(dtype) if rounding == "stepwise" else v
-    z = z if smooth_scale is None else z * smooth_scale
-    if static_scale is not None:
-        y = z / rounded(static_scale, "float32").item()
-        return y.stored(quant), total, None, statistic, unquantized
-
-    groups = (x.shape[-1] // group_size, group_size) if group_size else (1, x.shape[-1])
-    grouped = z.reshape((*x.shape[:-1], *groups))
-    largest, error = (np.abs(a).max(axis=-1, initial=0) for a in (grouped.value, grouped.error))
-    scale = Bounded(largest, error) / LARGEST_QUANTIZED[quant]
-    least = float(np.finfo(np.float32).smallest_normal)
-    scales = Expected(np.maximum(scale.value, least), "float32", scale.error)
-    return replace(z.stored(quant), scales=2), total, scales, statistic, unquantized
+    y, scales = _quantized(z, quant, 2, **quantization)
+    return y, total, scales, statistic, unquantized
 
 
 @reference(lambda m: call(m.rows(), m.row()))
@@ -101,9 +116,8 @@ def _affine(m: Model) -> dict[str, Any]:
     return m.optional(weight=m.row(), bias=m.row())
 
 
-@reference(lambda m: call(m.rows(), m.row(), m.row(), rounding="stepwise", **_affine(m)))
 @np.errstate(all="ignore")
-def norm_modulate(
+def _modulated(
     x: np.ndarray,
     scale: np.ndarray | None,
     shift: np.ndarray | None,
@@ -113,7 +127,7 @@ def norm_modulate(
     bias: np.ndarray | None = None,
     eps: float = 1e-6,
     rounding: str = "once",
-) -> Expected:
+) -> Bounded:
     dtype = x.dtype.name
 
     def eager(v: Bounded, operand: Any = x) -> Bounded:
@@ -127,7 +141,12 @@ def norm_modulate(
     if scale is not None:
         factor = Bounded(wide(scale)) + 1
         v = eager(v * (factor.round(scale.dtype.name) if rounding == "stepwise" else factor), scale)
-    return (v if shift is None else v + shift).stored(dtype)
+    return v if shift is None else v + shift
+
+
+@reference(lambda m: call(m.rows(), m.row(), m.row(), rounding="stepwise", **_affine(m)))
+def norm_modulate(x: np.ndarray, scale: Any, shift: Any, **options: Any) -> Expected:
+    return _modulated(x, scale, shift, **options).stored(x.dtype.name)
 
 
 @reference(lambda m: call(m.rows(), m.row(), m.row()))
@@ -135,9 +154,46 @@ def layer_norm(x: np.ndarray, weight: Any = None, bias: Any = None, eps: float =
     return norm_modulate(x, None, None, weight=weight, bias=bias, eps=eps)
 
 
+def _gated_sum(residual: np.ndarray, update: np.ndarray, gate: Any) -> Expected:
+    return residual_gate_add(residual, update, np.ones((), "f") if gate is None else gate)
+
+
 @reference(lambda m: call(m.rows(), m.rows(), m.row(), m.row(), m.row(), norm="rms", **_affine(m)))
 def gate_add_norm_modulate(
     residual: np.ndarray, update: np.ndarray, gate: Any, scale: Any, shift: Any, **options: Any
 ) -> tuple[Expected, Expected]:
-    total = residual_gate_add(residual, update, np.ones((), "f") if gate is None else gate)
+    total = _gated_sum(residual, update, gate)
     return norm_modulate(total.value.astype(residual.dtype), scale, shift, **options), total
+
+
+@reference(lambda m: call(m.rows(), m.row(), m.row(), **_affine(m), **_quantization(m)))
+@np.errstate(all="ignore")
+def norm_modulate_quantize(
+    x: np.ndarray, scale: Any, shift: Any, quant: str, **options: Any
+) -> tuple[Expected, Expected | None]:
+    own = {n: options.pop(n) for n in ("norm", "weight", "bias", "eps", "rounding") if n in options}
+    v = _modulated(x, scale, shift, **own)
+    z = v.round(x.dtype.name) if own.get("rounding") == "stepwise" else v
+    return _quantized(z, quant, 1, **options)
+
+
+@reference(lambda m: call(m.rows(), m.row(), m.row(), **_quantization(m, is_static=True)))
+def layer_norm_quantize(
+    x: np.ndarray, weight: Any, bias: Any, quant: str, eps: float = 1e-5, **options: Any
+) -> Any:
+    return norm_modulate_quantize(
+        x, None, None, quant, weight=weight, bias=bias, eps=eps, **options
+    )
+
+
+def _gated_quantized_sample(m: Model) -> Sample:
+    return call(m.rows(), m.rows(), m.row(), m.row(), m.row(), **_affine(m), **_quantization(m))
+
+
+@reference(_gated_quantized_sample)
+def gate_add_norm_modulate_quantize(
+    residual: np.ndarray, update: np.ndarray, gate: Any, *args: Any, **options: Any
+) -> tuple[Expected, Expected, Expected | None]:
+    total = _gated_sum(residual, update, gate)
+    y, scales = norm_modulate_quantize(total.value.astype(residual.dtype), *args, **options)
+    return replace(y, scales=2 if scales else None), total, scales

@@ -24,7 +24,7 @@ def _rotated(
 ) -> Bounded:
     dtype, pairs, v = x.dtype.name, cos.shape[-1], Bounded(wide(x))
     if norm_weight is not None and x.size:
-        rows = v.value.reshape(-1, len(norm_weight))
+        rows = v.value.reshape(-1, *norm_weight.shape)
         v = rms_normalized(rows, norm_weight, eps, dtype, norm_rounding or rounding)
         v = v.round(dtype).reshape(x.shape)
 

@@ -1,8 +1,7 @@
 // Each pass reads the row again, from cache. Only the last one writes, so any output may be any
 // input. The exception is a stored sum, which the first pass can write for the others to read.
-#include <cfloat>
-
 #include "cpu/pairs.h"
+#include "cpu/quantize.h"
 #include "cpu/row_sum.h"
 #include "ops/norm/params.h"
 
@@ -23,13 +22,12 @@ class RowNorm {
         next_x_(p.x[next]),
         next_addend_(p.addend[next]),
         gate_(p.gate[at]),
-        weight_(p.weight),
-        bias_(p.bias),
+        weight_(p.weight[at]),
+        bias_(p.bias[at]),
         multiplier_(p.multiplier[at]),
         shift_(p.shift[at]),
-        smooth_scale_(p.smooth_scale),
-        y_(p.y[at]),
-        result_(kQuant ? p.unquantized[at] : y_),
+        smooth_scale_(p.quant.smooth_scale),
+        result_(kQuant ? p.unquantized[at] : p.y[at]),
         sum_out_(p.sum_out[at]),
         width_(p.rows.width),
         weight_offset_(p.weight_offset),
@@ -76,33 +74,24 @@ class RowNorm {
 
   TK_INLINE void store() const {
     const bool may_pair = all_have(DType::kBFloat16, gate_, weight_, bias_, multiplier_, shift_);
-    each_pair_or_vector(Access{}, may_pair, 0, width_,
-                        [&](auto access, int64_t column) { finish(access, column); });
-  }
-
-  /// The scale that a range of columns needs. NaN stays NaN.
-  TK_INLINE float scale_of(int64_t begin, int64_t end, DType quant) const {
-    Floats largest{};
-    each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
-      const Floats v = normalized(access, column, hidden(access, column));
-      largest =
-          larger_magnitude(largest, magnitude(access.within_row(smoothed(access, column, v))));
+    each_pair_or_vector(Access{}, may_pair, 0, width_, [&](auto access, int64_t column) {
+      const auto [h, v] = compute(access, column);
+      store_results(access, column, h, v);
     });
-    const float scale = fold(largest, larger_magnitude) / largest_quantized(quant);
-    return scale < FLT_MIN ? FLT_MIN : scale;
   }
 
-  template <class Format>
-  TK_INLINE void store_quantized(Format format, int64_t begin, int64_t end, float scale) const {
-    const float reciprocal = 1 / scale;
+  /// For a RowQuantizer.
+  TK_INLINE void fill(int64_t begin, int64_t end, float* values, bool is_last) const {
     each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
-      access.store_as(format, y_, column, finish(access, column) * reciprocal);
+      const auto [h, v] = compute(access, column);
+      write(values + (column - begin), access.within_row(smoothed(access, column, v)));
+      if (is_last) store_results(access, column, h, v);
     });
   }
 
  private:
-  static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
-  static constexpr bool kModulated = kFamily == NormFamily::kModulated;
+  static constexpr bool kQuant = is_quantized(kFamily);
+  static constexpr bool kModulated = is_modulated(kFamily);
   static constexpr float kMostDeviationsInMean = 8;  // Beyond it, a row takes two more passes.
 
   TK_INLINE auto hidden(auto access, int64_t column) const {
@@ -139,7 +128,8 @@ class RowNorm {
     if (multiplier_) {
       const auto factor = access.load_parameter(multiplier_, column) + multiplier_offset_;
       v = stepwise_ && multiplier_.dtype != DType::kFloat32
-              ? access.round(v * access.round(factor, multiplier_.dtype), result_dtype_)
+              ? access.round(v * access.round_parameter(factor, multiplier_.dtype),
+                             wider(result_dtype_, multiplier_.dtype))
               : v * factor;
     }
     return shift_ ? v + access.load_parameter(shift_, column) : v;
@@ -150,56 +140,41 @@ class RowNorm {
     return smooth_scale_ ? v * access.load_as(Float32{}, smooth_scale_, column) : v;
   }
 
-  // Stores everything but the quantised value, which it returns unscaled.
-  TK_INLINE auto finish(auto access, int64_t column) const {
+  // The sum, and the result before any quantisation.
+  TK_INLINE auto compute(auto access, int64_t column) const {
     // Memory would be idle during this pass, so it fetches the next row.
     __builtin_prefetch(access.address(next_x_, column), 0, 2);
     if (kAdd) __builtin_prefetch(access.address(next_addend_, column), 0, 2);
     const auto h = hidden(access, column);
-    auto v = normalized(access, column, h);
-    if (kModulated) v = modulated(access, column, v);
-    auto z = v;
-    if constexpr (kQuant) z = smoothed(access, column, v);
-    if (!kQuant || result_) access.store(result_, column, v, streams_);
+    const auto v = normalized(access, column, h);
+    return std::pair(h, kModulated ? modulated(access, column, v) : v);
+  }
+
+  TK_INLINE void store_results(auto access, int64_t column, auto h, auto v) const {
+    if (!kQuant || (!kModulated && result_)) access.store(result_, column, v, streams_);
     if (kAdd && sum_out_ && !stores_sum_first_) access.store_exact(sum_out_, column, h);
-    return z;
   }
 
   Row x_, addend_, next_x_, next_addend_, gate_, weight_, bias_, multiplier_, shift_, smooth_scale_;
-  Row y_, result_, sum_out_;
+  Row result_, sum_out_;
   int64_t width_;
   float weight_offset_, multiplier_offset_, mean_ = 0, inv_rms_;
   bool rounds_norm_, stepwise_, streams_, stores_sum_first_;
   DType product_dtype_, hidden_dtype_, result_dtype_;
 };
 
-template <class Norm, class Format>
-TK_INLINE void quantize_row(const NormParams& p, const Norm& norm, Format format,
-                            const Row& scales) {
-  if (!scales) {
-    const float scale = p.static_scale ? read<float>(p.static_scale.data) : p.fixed_scale;
-    return norm.store_quantized(format, 0, p.rows.width, scale);
-  }
-  const int64_t size = p.group_size ? p.group_size : p.rows.width;
-  const int64_t groups = p.group_size ? p.rows.width / p.group_size : 1;
-  for (int64_t group = 0; group < groups; ++group) {
-    const float scale = norm.scale_of(group * size, (group + 1) * size, p.quant);
-    norm.store_quantized(format, group * size, (group + 1) * size, scale);
-    store_scalar(scales.address(group), scale);
-  }
-}
-
 template <class Access, NormFamily kFamily, bool kAdd>
 [[gnu::flatten]] void run_rows(const NormParams& p, int64_t begin, int64_t end) {
-  const bool streams =
-      kFamily != NormFamily::kQuantized && should_stream(p.rows, p.y, p.x, p.addend);
+  const bool streams = !is_quantized(kFamily) && should_stream(p.rows, p.y, p.x, p.addend);
   RowIndex next = p.rows.locate(begin);
   for (int64_t row = begin; row < end; ++row) {
     const RowIndex at = next;
     if (row + 1 < end) next = p.rows.locate(row + 1);
     const RowNorm<Access, kFamily, kAdd> norm(p, at, next, streams);
-    if constexpr (kFamily == NormFamily::kQuantized) {
-      with_quantized(p.quant, [&](auto format) { quantize_row(p, norm, format, p.scale[at]); });
+    if constexpr (is_quantized(kFamily)) {
+      RowQuantizer(p.quant, p.rows.width).run(p.y[at], p.quant.scales[at], [&](auto... arguments) {
+        norm.fill(arguments...);
+      });
     } else {
       norm.store();
     }
@@ -212,10 +187,12 @@ template <class Access, NormFamily kFamily, bool kAdd>
 
 template <>
 void run<kIsa>(const NormParams& p) {
-  const bool packed = all_have(p.result_dtype, p.x, p.addend) &&
-                      are_contiguous(p.x, p.addend, p.gate, p.weight, p.bias, p.multiplier, p.shift,
-                                     p.smooth_scale, p.sum_out, p.unquantized) &&
-                      (p.family == NormFamily::kQuantized ? p.y.step == 1 : are_contiguous(p.y));
+  const bool packed =
+      all_have(p.result_dtype, p.x, p.addend) &&
+      packed_reads(p.result_dtype, p.gate, p.weight, p.bias, p.multiplier, p.shift) &&
+      are_contiguous(p.x, p.addend, p.gate, p.weight, p.bias, p.multiplier, p.shift,
+                     p.quant.smooth_scale, p.sum_out, p.unquantized) &&
+      (is_quantized(p.family) || are_contiguous(p.y));
   with_access(packed, p.result_dtype, [&]<class Access>(Access) {
     const auto rows = with_family(p, []<class Family, class Add>(Family, Add) {
       return &run_rows<Access, Family::value, Add::value>;

@@ -11,16 +11,17 @@ namespace {
 using Params = NormParams;
 
 bool is_aligned(const Params& p, int elements) {
-  const bool y_is_aligned = p.family == NormFamily::kQuantized ? p.y.holds_vectors(1, elements)
-                                                               : hold_vectors(elements, p.y);
+  const bool y_is_aligned =
+      is_quantized(p.family) ? p.y.holds_vectors(1, elements) : hold_vectors(elements, p.y);
   return p.rows.is_compact() && p.rows.width > 0 && p.rows.width % elements == 0 && y_is_aligned &&
-         hold_vectors(elements, p.x, p.addend, p.weight, p.bias, p.smooth_scale, p.sum_out,
+         hold_vectors(elements, p.x, p.addend, p.weight, p.bias, p.quant.smooth_scale, p.sum_out,
                       p.unquantized) &&
          hold_vectors_or_scalars(elements, p.gate, p.multiplier, p.shift);
 }
 
 bool has_one_16_bit_dtype(const Params& p) {
-  return p.result_dtype != DType::kFloat32 && all_have(p.result_dtype, p.x, p.addend);
+  return p.result_dtype != DType::kFloat32 && all_have(p.result_dtype, p.x, p.addend) &&
+         all_suit(p.result_dtype, p.gate, p.weight, p.bias, p.multiplier, p.shift);
 }
 
 // Twice the times that one vector per thread would fill the device.
@@ -29,6 +30,7 @@ int64_t half_waves(const Params& p, int64_t row_vectors, const Device& device) {
 }
 
 int vectors_per_thread(const Params& p, int elements, const Device& device) {
+  if (has_only_two_vectors(p.family)) return 2;
   const int64_t row_vectors = p.rows.width / elements;
   // A small call is decided by one thread's latency, and a large one by the bytes in flight.
   const int64_t waves = half_waves(p, row_vectors, device);
@@ -37,13 +39,17 @@ int vectors_per_thread(const Params& p, int elements, const Device& device) {
   // Blocks start too slowly to move less than about 4 KB each, and only teams of a warp share one.
   if (waves > 0 && !p.addend && row_vectors <= 4 * kWarpSize)
     vectors = row_vectors > 2 * kWarpSize ? 4 : 2;
-  // A load should cover a cache line, or half of one if there is no other, and a group must lie in
-  // one vector of each thread.
-  return row_vectors < 2 * std::max(p.addend ? 8 : 4, p.group_size / elements) ? 1 : vectors;
+  // A load should cover a cache line, or half of one if there is no other, and a group should
+  // leave no thread idle.
+  return row_vectors < 2 * std::max(p.addend ? 8 : 4, p.quant.group_size / elements) ? 1 : vectors;
 }
 
-std::optional<RowPlan> plan_resident(const Params& p, int64_t row_vectors, int vectors,
+std::optional<RowPlan> plan_resident(const Params& p, int elements, int vectors, int least_threads,
                                      const Device& device) {
+  // A group must lie in one vector of each thread.
+  const int64_t row_vectors =
+      std::max<int64_t>(ceil_div<int64_t>(p.rows.width, elements),
+                        vectors * std::max(least_threads, p.quant.group_size / elements));
   const int max_cluster = device.has_clusters() ? kMaxCluster : 1;
   if (row_vectors > vectors * kMaxBlockThreads * max_cluster) return std::nullopt;
   // Several small blocks on a multiprocessor hide each other's reductions, but a cluster has a
@@ -59,7 +65,7 @@ std::optional<RowPlan> plan_resident(const Params& p, int64_t row_vectors, int v
 }
 
 std::string family_name(const Params& p) {
-  constexpr const char* kNames[] = {"plain", "quantized", "modulated"};
+  constexpr const char* kNames[] = {"plain", "quantized", "modulated", "modulated+quantized"};
   return concat(p.addend ? "add+" : "", kNames[int(p.family)]);
 }
 
@@ -68,8 +74,7 @@ bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
   const int elements = vector_size(packed);
   if (!is_aligned(p, elements)) return false;
   const Device& device = launcher.device();
-  const auto plan =
-      plan_resident(p, p.rows.width / elements, vectors_per_thread(p, elements, device), device);
+  const auto plan = plan_resident(p, elements, vectors_per_thread(p, elements, device), 1, device);
   if (!plan) return false;
   with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
     const auto variant = [&] {
@@ -88,13 +93,10 @@ bool try_staged(const Params& p, const Launcher& launcher, bool packed) {
   const int elements = vector_size(packed);
   const auto plan_for = [&](bool usual) {
     const int vectors = staged_vectors(p.family, packed, p.addend || !usual);
-    // A group must lie in one vector of each thread.
-    const int least = vectors * std::max(kLeastStagingThreads, p.group_size / elements);
-    return plan_resident(p, std::max<int64_t>(ceil_div<int64_t>(p.rows.width, elements), least),
-                         vectors, device);
+    return plan_resident(p, elements, vectors, kLeastStagingThreads, device);
   };
   auto plan = plan_for(true);
-  const bool usual = packed && p.family != NormFamily::kQuantized && plan && is_usual(p, *plan);
+  const bool usual = packed && !is_quantized(p.family) && plan && is_usual(p, *plan);
   if (!usual) plan = plan_for(false);
   if (!plan) return false;
   LaunchShape shape = plan->shape(p.rows.count);
@@ -113,11 +115,9 @@ bool try_staged(const Params& p, const Launcher& launcher, bool packed) {
   return true;
 }
 
-bool is_modulated(const Params& p) { return p.family == NormFamily::kModulated; }
-
-// The other kernels are compiled for the modulated family, and for the rest.
+// The other kernels are compiled for the modulated families, and for the rest.
 auto variant_of(const char* kernel, const Params& p) {
-  return [&p, kernel] { return concat(kernel, is_modulated(p) ? "<modulated>" : "<rms>"); };
+  return [&p, kernel] { return concat(kernel, is_modulated(p.family) ? "<modulated>" : "<rms>"); };
 }
 
 // Whether the vectors of a column's neighbouring rows are aligned.
@@ -129,11 +129,11 @@ bool lies_side_by_side(Rows rows) {
 bool try_transposed(const Params& p, const Launcher& launcher) {
   constexpr int kSize = Strided::kSize, kRows = TransposedPlan::kRows;
   const bool transposes_output = lies_side_by_side(p.y);
-  if (p.family == NormFamily::kQuantized || p.addend || p.inv_rms || !p.rows.is_compact() ||
+  if (is_quantized(p.family) || p.addend || p.inv_rms || !p.rows.is_compact() ||
       p.rows.width == 0 || p.rows.width > kSize * TransposedPlan::kMaxThreads ||
       p.rows.extent[0] % kRows != 0 || !lies_side_by_side(p.x) ||
       !(transposes_output || (p.rows.width % kSize == 0 && hold_vectors(kSize, p.y))) ||
-      p.multiplier.stride[0] != 0 || p.shift.stride[0] != 0)
+      (p.weight.stride[0] | p.bias.stride[0] | p.multiplier.stride[0] | p.shift.stride[0]) != 0)
     return false;
   const Device& device = launcher.device();
   const int vectors = ceil_div<int>(p.rows.width, kSize);
@@ -150,7 +150,7 @@ bool try_transposed(const Params& p, const Launcher& launcher) {
                             .prefetching_blocks = device.prefetching_blocks(threads) / 2,
                             .rows_ahead = rows_ahead(p.rows.width * p.x.stride[0], device)};
   const int shared_bytes = rows * (PartSums<kSize>::floats(vectors) + 1) * sizeof(float);
-  launcher.launch(is_modulated(p) ? transposed_kernel<true> : transposed_kernel<false>,
+  launcher.launch(is_modulated(p.family) ? transposed_kernel<true> : transposed_kernel<false>,
                   {.blocks = ceil_div<int64_t>(p.rows.count, rows),
                    .threads_x = threads,
                    .shared_bytes = shared_bytes},
@@ -164,13 +164,11 @@ bool try_split(const Params& p, const Launcher& launcher) {
   const auto is_y = [&](const auto&... inputs) {
     return ((inputs && inputs.data == p.y.data) || ...);
   };
-  // A segment of 8-bit values has no byte to spare.
-  const bool has_room = p.family == NormFamily::kQuantized ? p.y.holds_vectors(1, sizeof(float))
-                                                           : hold_vectors(1, p.y);
-  if (p.rows.width < kLeastWidth || p.rows.axes > 1 || !has_room ||
-      is_y(p.x, p.addend, p.gate, p.multiplier, p.shift, p.weight, p.bias, p.smooth_scale))
+  const bool is_contiguous = p.y.step == (is_quantized(p.family) ? 1 : float_size(p.y.dtype));
+  if (p.rows.width < kLeastWidth || p.rows.axes > 1 || !is_contiguous ||
+      is_y(p.x, p.addend, p.gate, p.multiplier, p.shift, p.weight, p.bias, p.quant.smooth_scale))
     return false;
-  const int reductions = p.centered ? 3 : p.scale && p.group_size == 0 ? 2 : 1;
+  const int reductions = 1 + p.centered + p.may_round_sum + p.quant.has_row_scale();
   const auto launch_all = [&](auto kernel, auto variant) {
     const bool prefetches = p.rows.count * p.rows.width <= kMostPrefetched;
     for (int launch = 0; launch <= reductions; ++launch) {
@@ -178,10 +176,10 @@ bool try_split(const Params& p, const Launcher& launcher) {
                       SplitPlan{launch, reductions, prefetches && launch == 0});
     }
   };
-  if (is_modulated(p) || !has_one_16_bit_dtype(p) || !is_aligned(p, SplitTeam::kSize)) {
-    launch_all(
-        is_modulated(p) ? split_kernel<StridedCalls, true> : split_kernel<StridedCalls, false>,
-        variant_of("split", p));
+  if (is_modulated(p.family) || !has_one_16_bit_dtype(p) || !is_aligned(p, SplitTeam::kSize)) {
+    launch_all(is_modulated(p.family) ? split_kernel<StridedCalls, true>
+                                      : split_kernel<StridedCalls, false>,
+               variant_of("split", p));
   } else if (p.result_dtype == DType::kFloat16) {
     launch_all(split_kernel<Packed<float16>, false>, [] { return "split<rms, float16>"; });
   } else {
@@ -200,7 +198,7 @@ void run(const Params& p, const Launcher& launcher) {
   if (try_resident(p, launcher, packed) || (is_small && try_resident(p, launcher, false)) ||
       try_staged(p, launcher, packed) || try_transposed(p, launcher) || try_split(p, launcher))
     return;
-  launcher.launch(is_modulated(p) ? walking_kernel<true> : walking_kernel<false>,
+  launcher.launch(is_modulated(p.family) ? walking_kernel<true> : walking_kernel<false>,
                   WalkingTeam::shape(p.rows.count, p.rows.width), variant_of("walking", p), p);
 }
 

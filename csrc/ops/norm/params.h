@@ -1,20 +1,23 @@
-// Every norm is one row operation: an optional gated add, a normalisation, and then either a
-// modulation or a quantisation.
+// Every norm is one row operation: a gated add, a normalisation, a modulation and a quantisation,
+// of which all but the second are optional.
 #pragma once
 
-#include "core/rows.h"
+#include "core/quantizer.h"
 #include "cpu/runtime.h"
 
 namespace tvm_kernels {
 
 /// Kernels are compiled per family, so that each pays only for its own options.
-enum class NormFamily { kPlain, kQuantized, kModulated };
+enum class NormFamily { kPlain, kQuantized, kModulated, kModulatedQuantized };
+
+TK_INLINE constexpr bool is_quantized(NormFamily family) { return int(family) & 1; }
+TK_INLINE constexpr bool is_modulated(NormFamily family) { return int(family) & 2; }
 
 struct NormParams {
   NormFamily family;
   RowSpace rows;
   Rows x, addend, y, sum_out;
-  Row weight;
+  Rows weight;
   float eps;
   float inverse_width;
   float weight_offset;
@@ -23,13 +26,8 @@ struct NormParams {
   DType hidden_dtype;  ///< Of x + addend.
   DType result_dtype;  ///< Of the result before quantisation.
 
-  // Quantised only:
-  DType quant;
-  int group_size;     ///< 0 for one scale per row.
-  float fixed_scale;  ///< 0 unless the scale was given as a number.
-  Row smooth_scale, static_scale;
-  Rows scale, unquantized;
-  Rows inv_rms;  ///< Plain too.
+  Quantizer quant;
+  Rows unquantized, inv_rms;  ///< Only without modulation.
 
   // Modulated only: y = (norm * weight + bias) * (multiplier + multiplier_offset) + shift.
   bool centered;
@@ -37,7 +35,7 @@ struct NormParams {
   DType product_dtype;  ///< Of addend * gate.
   float multiplier_offset;
   Rows gate, multiplier, shift;
-  Row bias;
+  Rows bias;
 
   cpu::Work cpu_work() const { return {rows.count, rows.width}; }
 };
@@ -52,7 +50,8 @@ auto with_family(const NormParams& p, F f) {
   using enum NormFamily;
   return p.family == kPlain       ? with_add.template operator()<kPlain>()
          : p.family == kQuantized ? with_add.template operator()<kQuantized>()
-                                  : with_add.template operator()<kModulated>();
+         : p.family == kModulated ? with_add.template operator()<kModulated>()
+                                  : with_add.template operator()<kModulatedQuantized>();
 }
 
 }  // namespace tvm_kernels

@@ -21,15 +21,13 @@ class ResidentNorm {
       : p_(p),
         plan_(plan),
         team_(plan, p.rows.count, p.rows.width,
-              kQuant && has_row_scale(p) ? SecondRound::kMax
-              : kModulated && p.centered ? SecondRound::kSums
-                                         : SecondRound::kNone),
+              {.sums = kModulated && p.centered, .max = kQuant && p.quant.has_row_scale()}),
         access(access_to<Access>(p.rows.width)),
         at_(p.rows.locate_compact(team_.row())),
         x_(activations(p.x)),
         addend_(activations(p.addend)),
         y_(kQuant ? p.y[at_] : activations(p.y)),
-        factor_row_(kModulated ? p.multiplier[at_] : p.weight) {}
+        factor_row_(kModulated ? p.multiplier[at_] : p.weight[at_]) {}
 
   TK_DEVICE void prefetch() const {
     if (__builtin_expect(!team_.prefetches(), 1)) return;
@@ -46,7 +44,7 @@ class ResidentNorm {
         };
         prefetch(p_.weight);
         if (kQuant)
-          prefetch(p_.smooth_scale), prefetch({p_.static_scale.data, 0, p_.static_scale.dtype});
+          prefetch(p_.quant.smooth_scale), prefetch({p_.quant.given.data, 0, p_.quant.given.dtype});
         if (kModulated) prefetch(p_.gate), prefetch(p_.multiplier), prefetch(p_.shift);
       });
     }
@@ -58,7 +56,7 @@ class ResidentNorm {
     // With many vectors, these wait for the addend's registers.
     constexpr bool kHasRoom = !kAdd || kVectors < (kModulated ? 2 : 4);
     if (kHasRoom) start_operands();
-    if (kQuant) scale_ = static_scale(p_);
+    if (kQuant) given_ = load_given(p_.quant);
     const int ahead = kStaged ? 0 : plan_.rows_ahead;  // Staged rows are faster without.
     if (ahead > 0 && at_.at[0] + ahead < p_.rows.extent[0]) prefetch_row(ahead);
     if constexpr (kStaged) finish_inputs();
@@ -115,7 +113,7 @@ class ResidentNorm {
     if (kStaged) team_.sync();  // The results replace the inputs.
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
-      if constexpr (kModulated && !kSame<Access, Mixed> && !kStaged) {
+      if constexpr (kModulated && !kQuant && !kSame<Access, Mixed> && !kStaged) {
         if (p_.stepwise && has_packed_modulation(p_)) {
           const Raw n = access.narrow(deviation(k) * inv_rms_, p_.result_dtype);
           access.put(y_, column,
@@ -131,12 +129,13 @@ class ResidentNorm {
         return (kShiftIsEarly ? shift_[k] : Operand(access, shifts, column))
             .get(access, shifts, column);
       };
-      Floats v = normalize(p_, access, deviation(k), inv_rms_,
-                           [&] { return kModulated ? access.load(p_.weight, column) : factor(); });
-      const auto bias = [&] { return access.load(p_.bias, column); };
+      Floats v = normalize(p_, access, deviation(k), inv_rms_, [&] {
+        return kModulated ? access.load(p_.weight[at_], column) : factor();
+      });
+      const auto bias = [&] { return access.load(p_.bias[at_], column); };
       if (kModulated) v = modulate(p_, access, v, bias, factor, shift);
       if (kQuant) z[k] = access.within_row(smooth(p_, access, v, column), column);
-      if (!kQuant || p_.unquantized) access.store(result, column, v);
+      if (stores_floats()) access.store(result, column, v);
       if (kAdd && p_.sum_out) access.put(sum_out, column, h_[k]);
     });
     if (!kModulated && p_.inv_rms && team_.leads()) store_float(p_.inv_rms[at_], 0, inv_rms_);
@@ -145,8 +144,8 @@ class ResidentNorm {
   }
 
  private:
-  static constexpr bool kQuant = kFamily == NormFamily::kQuantized;
-  static constexpr bool kModulated = kFamily == NormFamily::kModulated;
+  static constexpr bool kQuant = is_quantized(kFamily);
+  static constexpr bool kModulated = is_modulated(kFamily);
   static constexpr bool kAdd = kAddend != Addend::kAbsent;
   static constexpr bool kStaged = kIsStaged<Access>;
   using Team = ResidentTeam<Access::kSize, kVectors, kVectors == 4 && !kStaged>;
@@ -165,9 +164,10 @@ class ResidentNorm {
     return {rows[at_].data, kStaged ? float_size(access.dtype_of(rows)) : rows.step, rows.dtype};
   }
   TK_DEVICE bool adds() const { return kAddend == Addend::kEither ? bool(p_.addend) : kAdd; }
+  TK_DEVICE bool stores_floats() const { return !kQuant || (!kModulated && p_.unquantized); }
 
   TK_DEVICE Stage<kVectors> stage(Use use) const {
-    const int index = use != kQuantized ? use : p_.unquantized ? plan_.stages - 1 : kMain;
+    const int index = use != kQuantized ? use : stores_floats() ? plan_.stages - 1 : kMain;
     return {plan_, index, team_.block_first(), team_.block_width()};
   }
   TK_DEVICE Row target(Use use, const Row& output) const {
@@ -196,7 +196,7 @@ class ResidentNorm {
   }
   TK_DEVICE void copy_results() const {
     team_.sync();
-    if (!kQuant || p_.unquantized)
+    if (stores_floats())
       stage(kMain).template copy_to<uint16>(kQuant ? activations(p_.unquantized) : y_);
     if (p_.sum_out) stage(kSum).template copy_to<uint16>(activations(p_.sum_out));
     if (kQuant) stage(kQuantized).template copy_to<uint8>(y_);
@@ -253,20 +253,22 @@ class ResidentNorm {
   }
 
   TK_DEVICE void store_quantized(const Array<Floats, kVectors>& z) {
-    const Row scales = p_.scale[at_];
-    if (has_row_scale(p_)) {
+    const Quantizer& q = p_.quant;
+    const Row scales = q.scales[at_];
+    float scale = given_;
+    if (q.has_row_scale()) {
       const auto largest = map(z, [](const Floats& vector) { return largest_magnitude(vector); });
-      scale_ = scale_for(team_.max(fold(largest, Max{})), p_.quant);
-      if (team_.leads()) store_float(scales, 0, scale_);
+      scale = scale_for(bounded(team_.max(fold(largest, Max{})), given_), q.dtype);
+      if (team_.leads()) store_float(scales, 0, scale);
     }
-    float reciprocal = reciprocal_of(scale_);
+    float reciprocal = reciprocal_of(scale);
 #pragma unroll
     for (int k = 0; k < kVectors; ++k) {
       const int column = team_.column(k);
-      if (p_.group_size)
-        reciprocal = reciprocal_of(group_scale(p_, scales, z[k], column, team_.holds(k)));
+      if (q.group_size)
+        reciprocal = reciprocal_of(group_scale(q, given_, scales, z[k], column, team_.holds(k)));
       if (team_.holds(k))
-        access.store_bytes(target(kQuantized, y_), column, quantize(z[k] * reciprocal, p_.quant));
+        access.store_bytes(target(kQuantized, y_), column, quantize(z[k] * reciprocal, q.dtype));
     }
   }
 
@@ -279,7 +281,7 @@ class ResidentNorm {
   Vectors h_, fetched_addend_;
   typename Stage<kVectors>::Ends x_ends_, addend_ends_;
   Operands factor_, shift_;
-  float mean_ = 0, inv_rms_, scale_;
+  float mean_ = 0, inv_rms_, given_;
 };
 
 /// The options that most calls have. A kernel that is compiled for them alone has half the
@@ -292,12 +294,14 @@ TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, Norm
   if (vectors < 4) f(plan.cluster_log2, 0);
   absent(p.inv_rms);
   f(p.may_round_sum, false);
-  if (family == NormFamily::kModulated)
-    return absent(p.weight, p.bias), packed(p.multiplier, p.shift);
-  packed(p.weight);
-  if (family == NormFamily::kPlain) return;
-  absent(p.smooth_scale, p.unquantized);
-  f(p.group_size, 0), f(p.stepwise, false), f(p.rounds_norm, false);
+  if (is_modulated(family)) {
+    absent(p.weight, p.bias), packed(p.multiplier, p.shift);
+  } else {
+    packed(p.weight), f(p.weight.stride[0], 0), f(p.weight.stride[1], 0), f(p.weight.stride[2], 0);
+  }
+  if (!is_quantized(family)) return;
+  absent(p.quant.smooth_scale, p.unquantized);
+  f(p.quant.group_size, 0), f(p.stepwise, false), f(p.rounds_norm, false);
 }
 
 inline bool is_usual(NormParams p, RowPlan plan) {
@@ -324,6 +328,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p
 
 using ResidentKernel = void (*)(NormParams, RowPlan);
 
+/// Four would spill registers, and one would cost build time for calls that are rarely small.
+constexpr bool has_only_two_vectors(NormFamily family) {
+  return family == NormFamily::kModulatedQuantized;
+}
+
 /// Each access has a file of its own, to compile in parallel.
 template <class Access>
 ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) {
@@ -335,9 +344,11 @@ ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) 
                  ? resident_kernel<Access, kVectors, Family::value, kAddend, kHasUsual>
                  : resident_kernel<Access, kVectors, Family::value, kAddend, false>;
     };
-    return plan.vectors == 1   ? with_vectors.template operator()<1>()
-           : plan.vectors == 2 ? with_vectors.template operator()<2>()
-                               : with_vectors.template operator()<4>();
+    if constexpr (!has_only_two_vectors(Family::value)) {
+      if (plan.vectors == 1) return with_vectors.template operator()<1>();
+      if (plan.vectors == 4) return with_vectors.template operator()<4>();
+    }
+    return with_vectors.template operator()<2>();
   });
 }
 
@@ -352,7 +363,7 @@ ResidentKernel select_staged_kernel(const NormParams& p, bool is_usual) {
   return with_family(p, [&]<class Family, class Add>(Family, Add) -> ResidentKernel {
     constexpr NormFamily kFamily = Family::value;
     constexpr bool kPacked = !kSame<Aligned, Mixed>;
-    if constexpr (kPacked && kFamily != NormFamily::kQuantized) {
+    if constexpr (kPacked && !is_quantized(kFamily)) {
       constexpr Addend kAddend = Add::value ? Addend::kPresent : Addend::kAbsent;
       if (is_usual)
         return resident_kernel<Staged<Aligned>, staged_vectors(kFamily, true, Add::value), kFamily,

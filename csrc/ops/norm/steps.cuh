@@ -65,7 +65,8 @@ TK_DEVICE Floats modulate(const NormParams& p, Access access, Floats v, Bias bia
   if (p.multiplier) {
     const Floats factor = multiplier() + p.multiplier_offset;
     if (p.stepwise && p.multiplier.dtype != DType::kFloat32) {
-      v = access.round(v * access.round(factor, p.multiplier.dtype), p.result_dtype);
+      v = access.round(v * access.round(factor, p.multiplier.dtype),
+                       wider(p.result_dtype, p.multiplier.dtype));
     } else {
       v *= factor;
     }
@@ -92,32 +93,9 @@ TK_DEVICE Raw modulate_packed(const Raw& n, const Raw& multiplier, const Raw& sh
 template <class Access, class Floats = typename Access::Floats>
 TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t column) {
   if (p.stepwise) v = access.round(v, p.result_dtype);
-  if (p.smooth_scale)
-    v *= access.load({p.smooth_scale.data, p.smooth_scale.step, DType::kFloat32}, column);
+  if (const Row& scale = p.quant.smooth_scale)
+    v *= access.load({scale.data, scale.step, DType::kFloat32}, column);
   return v;
-}
-
-TK_DEVICE bool has_row_scale(const NormParams& p) { return p.scale && p.group_size == 0; }
-
-TK_DEVICE float static_scale(const NormParams& p) {
-  Array<float, 1> scale{{p.fixed_scale}};
-  load_if(bool(p.static_scale), scale, reinterpret_cast<const float*>(p.static_scale.data));
-  return scale[0];
-}
-
-TK_DEVICE void store_float(const Row& row, int64_t column, float value) {
-  *reinterpret_cast<float*>(row.address(column)) = value;
-}
-
-/// Finds and stores the scale of the group that this vector is in. The whole warp calls it.
-template <int N>
-TK_DEVICE float group_scale(const NormParams& p, const Row& scales, const Array<float, N>& z,
-                            int64_t column, bool inside) {
-  const float scale = scale_for(warp_max(largest_magnitude(z), p.group_size / N), p.quant);
-  if (inside && (column & (p.group_size - 1)) == 0) {
-    store_float(scales, column >> (__ffs(p.group_size) - 1), scale);
-  }
-  return scale;
 }
 
 }  // namespace tvm_kernels::cuda

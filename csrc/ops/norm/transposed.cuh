@@ -76,13 +76,13 @@ class TransposedNorm {
     const auto operand = [&](const Row& row) {
       return [values = row ? access_.load(row, column_) : Floats{}] { return values; };
     };
-    const auto weight = operand(p_.weight);
+    const auto weight = operand(p_.weight[at_]);
     each_row([&](int r) {
       const float inv_rms = inverse_rms(moments_[r].squares, p_.inverse_width, p_.eps);
       v_[r] = normalize(p_, access_, deviation(r), inv_rms, weight);
     });
     if (!kModulated) return;
-    const auto bias = operand(p_.bias), multiplier = operand(p_.multiplier[at_]),
+    const auto bias = operand(p_.bias[at_]), multiplier = operand(p_.multiplier[at_]),
                shift = operand(p_.shift[at_]);
     each_row([&](int r) { v_[r] = modulate(p_, access_, v_[r], bias, multiplier, shift); });
   }

@@ -44,19 +44,23 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
     moments = moments.recentered(width, team.sum(deviations));
   }
   const float inv_rms = inverse_rms(moments.squares, p.inverse_width, p.eps);
-  const auto normalized = [&](const Floats& h, int64_t column) {
-    return normalize(p, access, deviation(h, column), inv_rms,
-                     [&] { return access.load(p.weight, column); });
+  const auto result = [&](const Floats& h, int64_t column) {
+    const Floats v = normalize(p, access, deviation(h, column), inv_rms, lazily(p.weight, column));
+    if (!kModulated) return v;
+    return modulate(p, access, v, lazily(p.bias, column), lazily(p.multiplier, column),
+                    lazily(p.shift, column));
   };
 
-  const bool is_quantized = !kModulated && p.family == NormFamily::kQuantized;
-  float scale = static_scale(p);
-  if (is_quantized && has_row_scale(p)) {
+  const Quantizer& q = p.quant;
+  const bool quantizes = is_quantized(p.family);
+  const float given = load_given(q);
+  float scale = given;
+  if (q.has_row_scale()) {
     const auto largest = [&](int64_t column) {
       return largest_magnitude(
-          access.within_row(smooth(p, access, normalized(hidden(column), column), column), column));
+          access.within_row(smooth(p, access, result(hidden(column), column), column), column));
     };
-    scale = scale_for(team.max(largest), p.quant);
+    scale = scale_for(bounded(team.max(largest), given), q.dtype);
   }
 
   if (!team.writes()) return;
@@ -64,21 +68,17 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
     Floats z{};
     if (inside) {
       const Floats h = hidden(column);
-      Floats v = normalized(h, column);
-      if (kModulated)
-        v = modulate(
-            p, access, v, [&] { return access.load(p.bias, column); }, lazily(p.multiplier, column),
-            lazily(p.shift, column));
-      if (is_quantized) z = smooth(p, access, v, column);
-      if (const Rows& to = is_quantized ? p.unquantized : p.y) access.store(to[at], column, v);
+      const Floats v = result(h, column);
+      if (quantizes) z = smooth(p, access, v, column);
+      if (const Rows& to = quantizes ? p.unquantized : p.y) access.store(to[at], column, v);
       if (p.sum_out) access.store(p.sum_out[at], column, h);
     }
-    if (!is_quantized) return;
-    if (p.group_size) scale = group_scale(p, p.scale[at], z, column, inside);
-    if (inside) access.store_bytes(p.y[at], column, quantize(z * reciprocal_of(scale), p.quant));
+    if (!quantizes) return;
+    if (q.group_size) scale = group_scale(q, given, q.scales[at], z, column, inside);
+    if (inside) access.store_bytes(p.y[at], column, quantize(z * reciprocal_of(scale), q.dtype));
   });
   if (p.inv_rms && team.leads()) store_float(p.inv_rms[at], 0, inv_rms);
-  if (has_row_scale(p) && team.leads()) store_float(p.scale[at], 0, scale);
+  if (q.has_row_scale() && team.leads()) store_float(q.scales[at], 0, scale);
 }
 
 template <bool kModulated>

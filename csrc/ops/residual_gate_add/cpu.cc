@@ -28,7 +28,8 @@ template <class Access>
 
 template <>
 void run<kIsa>(const GateParams& p) {
-  const bool packed = all_have(p.y.dtype, p.update) && are_contiguous(p.residual, p.update, p.y) &&
+  const bool packed = all_have(p.y.dtype, p.update) && packed_reads(p.y.dtype, p.gate) &&
+                      are_contiguous(p.residual, p.update, p.y) &&
                       (p.gate.step == 0 || are_contiguous(p.gate));
   with_access(packed, p.y.dtype, [&]<class Access>(Access) {
     parallel_for(p.cpu_work(),

@@ -42,7 +42,8 @@ void run(const Params& p, const Launcher& launcher) {
     return p.rows.width % elements == 0 && hold_vectors(elements, p.residual, p.update, p.y) &&
            hold_vectors_or_scalars(elements, p.gate);
   };
-  const DType dtype = wider(p.y.dtype, p.update.dtype);
+  const DType dtype =
+      all_suit(p.y.dtype, p.gate) ? wider(p.y.dtype, p.update.dtype) : DType::kFloat32;
   with_elementwise_access(dtype, p.rows.width, is_aligned, [&]<class Access>(Access access) {
     launcher.launch(
         gate_kernel<Access>, elementwise_shape<Access>(p.rows),

@@ -10,7 +10,7 @@ void residual_gate_add(Call& call, const ResidualGateAddArgs& a) {
   const DType dtype = a.residual.dtype(kActivations).dtype();
   const Extents shape = a.residual.shape();
   a.update.dtype(addable_to(dtype)).shape(shape, kLikeResidual);
-  a.gate.dtype({dtype, a.update.dtype(), DType::kFloat32}).broadcasts_to(shape, kLikeResidual);
+  a.gate.dtype(kActivations).broadcasts_to(shape, kLikeResidual);
   a.out.dtype(dtype, "the dtype of residual").shape(shape, kLikeResidual);
   call.finish_checks();
   if (a.out.elements() == 0) return;

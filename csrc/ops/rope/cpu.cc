@@ -27,8 +27,8 @@ Row row_of(float* values) {
 }
 
 template <class Access>
-TK_INLINE void normalize(const RopeParams& p, const HeadStream& stream, float* values) {
-  const Row row = row_of(values), weight = stream.norm_weight;
+TK_INLINE void normalize(const RopeParams& p, const HeadStream& stream, int head, float* values) {
+  const Row row = row_of(values), weight = stream.weights_of(head);
   const DType dtype = stream.x.dtype;
   const int64_t width = stream.norm_heads * p.tokens.width;
   const auto load = [&](auto access, int64_t column) {
@@ -108,7 +108,7 @@ template <class Access>
         write(buffer + i * size + column, access.load(x, column));
       });
     }
-    if (stream.norm_weight) normalize<Access>(p, stream, buffer);
+    if (stream.norm_weight) normalize<Access>(p, stream, first, buffer);
     for (int i = 0; i < stream.norm_heads; ++i) {
       rotate<Access>(p, stream, p.angles(at, first + i, position), buffer + i * size);
       store<Access>(p, stream, at, slot, first + i, buffer + i * size);
@@ -123,8 +123,10 @@ void run<kIsa>(const RopeParams& p) {
   bool packed = are_contiguous(p.out, p.cos, p.sin);
   int64_t floats = 0;
   for (int i = 0; i < p.stream_count; ++i) {
-    packed = packed && are_contiguous(p.streams[i].x, p.streams[i].norm_weight);
-    floats = std::max(floats, p.streams[i].norm_heads * p.tokens.width + 2 * kLanes);
+    const HeadStream& stream = p.streams[i];
+    packed = packed && are_contiguous(stream.x, stream.norm_weight) &&
+             packed_reads(stream.x.dtype, stream.norm_weight);
+    floats = std::max(floats, stream.norm_heads * p.tokens.width + 2 * kLanes);
   }
   with_access(packed, p.streams[0].x.dtype, [&]<class Access>(Access) {
     parallel_for(p.cpu_work(), [&](int64_t begin, int64_t end) {

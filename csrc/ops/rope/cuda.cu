@@ -58,7 +58,8 @@ bool holds_heads(int elements, const TokenHeads& array, int64_t position_stride 
 // Whether all but the angles can move as aligned vectors of `elements`.
 bool is_aligned(const Params& p, int elements) {
   const auto holds = [&](const HeadStream& stream) {
-    return holds_heads(elements, stream.x) && hold_vectors(elements, stream.norm_weight) &&
+    const TokenHeads weights{{stream.norm_weight}, stream.weight_head_stride};
+    return holds_heads(elements, stream.x) && holds_heads(elements, weights) &&
            p.tokens.count * stream.heads < (1 << 30);
   };
   const int cache_bytes = Row::vector_mask(p.kv.element_size, elements) + 1;
@@ -98,7 +99,8 @@ void launch_resident(const Params& p, const Launcher& launcher) {
     // More than two lengthen the grid's tail, which only a longer set-up repays. Angles per head
     // are loaded turn by turn.
     const bool sets_up_long = p.slots && stream.norm_heads == 1 && p.cos.head_stride == 0;
-    int turns = is_large ? std::gcd(stream.heads, sets_up_long ? 4 : 2) : 1;
+    const bool shares_weights = stream.norm_heads > 1 || stream.weight_head_stride == 0;
+    int turns = is_large && shares_weights ? std::gcd(stream.heads, sets_up_long ? 4 : 2) : 1;
     // Each turn of a norm across heads is at least two whole warps of the sum's tree.
     const auto splits_tree = [&] {
       return stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;
@@ -235,7 +237,10 @@ bool try_exchanging(const Params& p, const Launcher& launcher, bool packed) {
 
 template <>
 void run(const Params& p, const Launcher& launcher) {
-  const bool packed = p.streams[0].x.dtype != DType::kFloat32;
+  const auto is_packed = [](const HeadStream& stream) {
+    return stream.x.dtype != DType::kFloat32 && all_suit(stream.x.dtype, stream.norm_weight);
+  };
+  const bool packed = std::ranges::all_of(streams_of(p), is_packed);
   // The resident kernel starts sooner. The exchanging one streams 16-bit heads faster than one with
   // idle lanes, or with vectors of four.
   const int elements = vector_size(packed), full = launcher.device().resident_threads();

@@ -159,15 +159,17 @@ class ExchangingPart {
     } else if (holds(0)) {
       PartSums<kSize>(parts, count, team_ * kHeads).set(vector_, squares, 1);
     }
-    Floats weight = holds(0) ? access.load(stream_.norm_weight, vector(0) * kSize) : Floats{};
+    const auto weight_of = [&](int h) {
+      return access.load(stream_.weights_of(head(h)), column());
+    };
+    Floats weight = holds(0) ? weight_of(0) : Floats{};
     sum_rows<kSize>(parts, count, is_across ? 1 : teams * kHeads, plan_.sum_lanes, sums);
 
     const Column totals =
         is_across ? filled<Column>(sums[0]) : reinterpret_cast<Column*>(sums)[team_];
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      if (h > 0 && is_across && holds(h))
-        weight = access.load(stream_.norm_weight, vector(h) * kSize);
+      if (h > 0 && stream_.weight_head_stride != 0 && holds(h)) weight = weight_of(h);
       const float inv_rms = inverse_rms(totals[h], plan_.inverse_width, p_.eps);
       using Vector = Array<Floats, 1>;
       v[h] = normalize(p_, access, Vector{{v[h]}}, inv_rms, Vector{{weight}}, stream_.x.dtype)[0];

@@ -24,11 +24,17 @@ class Binding {
                   kMaxTokenElements);
     }
     const bool is_across = norm_weight.rank() == 1 && norm_weight.size(0) == heads * size;
-    norm_weight.dtype({x.dtype(), DType::kFloat32});
-    if (!is_across) norm_weight.shape(Shape{size}, "[D] per head, or [H * D] across heads");
+    const bool has_heads = norm_weight.dtype(kActivations).rank() == 2 && norm_weight.size(0) != 1;
+    if (!is_across) {
+      norm_weight.shape(norm_weight.rank() == 2 ? Shape{has_heads ? heads : 1, size} : Shape{size},
+                        "[D] or [H, D] per head, or [H * D] across heads");
+    }
     if (x.elements() == 0) return;
     HeadStream& stream = p.streams[p.stream_count++];
     stream = {.norm_weight = norm_weight.row(),
+              .weight_head_stride = has_heads                ? norm_weight.stride(0)
+                                    : is_across && heads > 1 ? size * norm_weight.stride(0)
+                                                             : 0,
               .heads = int(heads),
               .norm_heads = is_across ? int(heads) : 1,
               .pairs = pairs,

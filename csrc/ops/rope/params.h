@@ -23,11 +23,16 @@ struct HeadStream {
 
   TokenHeads x;
   Row norm_weight;
+  int64_t weight_head_stride;  ///< 0 where all heads have the same weights.
   int heads;
   int norm_heads;  ///< That are normalised together: 1, or all.
   int pairs;       ///< That rotate in each head.
   Target target;
   bool is_converted;  ///< On its way into a cache: it has a scale, or 8 bits.
+
+  TK_INLINE Row weights_of(int head) const {
+    return {norm_weight.data + head * weight_head_stride, norm_weight.step, norm_weight.dtype};
+  }
 };
 
 struct RopeParams {

@@ -138,9 +138,8 @@ class HeadPart {
     return {x_ + offset, stream_.x.step, stream_.x.dtype};
   }
   TK_DEVICE Row weights() const {
-    const Row& all = stream_.norm_weight;
-    const int first = column_ + (stream_.norm_heads > 1 ? head_ * int(p_.tokens.width) : 0);
-    return {all.data + first * int(all.step), all.step, all.dtype};
+    const Row all = stream_.weights_of(head_);
+    return {all.data + column_ * int(all.step), all.step, all.dtype};
   }
 
   TK_DEVICE void prefetch_ahead(int tokens) const {

@@ -41,10 +41,8 @@ TK_DEVICE void run_unit(const RopeParams& p, const HeadStream& stream, const Row
     return {{access[0].load(row, columns[0]), access[1].load(row, columns[1])}};
   };
   auto v = load(stream.x.head(at, head));
-  if (Row weights = stream.norm_weight) {
-    if (stream.norm_heads > 1) weights.data = weights.address(head * p.tokens.width);
-    v = normalize(p, last, v, inv_rms, load(weights), stream.x.dtype);
-  }
+  if (stream.norm_weight)
+    v = normalize(p, last, v, inv_rms, load(stream.weights_of(head)), stream.x.dtype);
   if (p.is_lost(stream, position)) {
     fill(v, NAN);
   } else if (rotates) {
