@@ -23,6 +23,12 @@ def _new_file(text: str) -> Path:
     return Path(text)
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to 10000")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tvm-kernels", description="Fused inference kernels.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -43,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--peers", type=_pattern, default="", help="a regular expression for the peers to run"
     )
+    bench.add_argument(
+        "--sweep", type=_count, metavar="N", help="time N random cases instead, and show the worst"
+    )
+    bench.add_argument("--seed", type=int, default=0, help="of the sweep's cases")
     bench.add_argument("--json", type=_new_file, metavar="FILE", help="write all figures there")
     bench.add_argument("--markdown", type=_new_file, metavar="FILE", help="write the tables there")
     bench.add_argument(
@@ -63,7 +73,9 @@ def _run_bench(arguments: argparse.Namespace, device: str) -> int:
     from . import _bench
 
     files = (arguments.json, arguments.plot, arguments.markdown)
-    return _bench.main(device, arguments.filters, arguments.peers, *files)
+    return _bench.main(
+        device, arguments.filters, arguments.peers, *files, arguments.sweep, arguments.seed
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

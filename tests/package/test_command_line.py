@@ -125,6 +125,7 @@ def test_bench_shows_absent_and_wrong_contenders(module):
     [
         (["bench", "("], 2, "no regular expression"),
         (["bench", "--json", "/no/such/folder/x"], 2, "not a file in an existing folder"),
+        (["bench", "--sweep", "0"], 2, "not a count from 1"),
         (["bench", "--device", "cpu", "nothing"], 1, "no case matches"),
     ],
 )

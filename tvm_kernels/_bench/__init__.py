@@ -1,5 +1,6 @@
 """`tvm-kernels bench`: our operators beside every installed peer, and beside the memory's limit."""
 
+import functools
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ import torch
 import tvm_kernels as tk
 
 from .._hardware import cpu_name, versions
-from . import report
+from . import report, sweep
 from .case import OURS
 from .measure import all_cases, fill_compiler_caches, measure_case
 
@@ -40,11 +41,14 @@ def main(
     json: Path | None,
     plot: Path | None,
     markdown: Path | None,
+    sweep_count: int | None,
+    seed: int,
 ) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("bench: this PyTorch has no CUDA. Install one that has, or use --device cpu")
-    available = [case for case in all_cases() if case.device == device]
+    source = functools.partial(sweep.cases, device, sweep_count, seed) if sweep_count else all_cases
+    available = [case for case in source() if case.device == device]
     cases = [case for case in available if all(re.search(text, case.title) for text in filters)]
     if not cases:
         sys.exit(
@@ -52,7 +56,7 @@ def main(
         )
     tk.set_num_threads(torch.get_num_threads())
 
-    for _ in _with_progress(fill_compiler_caches(cases, peers), "peers compile"):
+    for _ in _with_progress(fill_compiler_caches(source, cases, peers), "peers compile"):
         pass
     setup, results = _setup(device), []
     for case in _with_progress(cases, "cases"):
@@ -60,7 +64,7 @@ def main(
         if json:
             report.write_json(results, setup, json)
     print(", ".join(f"{name}: {value}" for name, value in setup.items()), end="\n\n")
-    print("\n".join(report.table(results)))
+    print("\n".join(report.worst(results) if sweep_count else report.table(results)))
     if markdown:
         report.write_markdown(results, setup, markdown)
     if plot:

@@ -1,4 +1,4 @@
-"""The cases of decode attention: head size 128, and shuffled pages of 16 tokens."""
+"""The cases of decode attention: head size 128 unless named, and shuffled pages of 16 tokens."""
 
 import functools
 import itertools
@@ -28,17 +28,26 @@ SHAPES = {
 
 
 def paged_inputs(
-    device: str, lengths: Sequence[int], q_heads: int, kv_heads: int, dtype: Any, drafts: int = 0
+    device: str,
+    lengths: Sequence[int],
+    q_heads: int,
+    kv_heads: int,
+    dtype: Any,
+    drafts: int = 0,
+    head_size: int = HEAD_SIZE,
+    table_tokens: int = 0,
 ) -> Inputs:
-    """Caches in the HND layout."""
+    """Caches in the HND layout. The table has room for at least `table_tokens`."""
     counts = torch.tensor([-(-length // PAGE_SIZE) for length in lengths])
     pages = torch.randperm(int(counts.sum()), dtype=torch.int32)
-    table = torch.zeros(len(lengths), int(counts.max()), dtype=torch.int32)
+    table = torch.zeros(
+        len(lengths), max(int(counts.max()), table_tokens // PAGE_SIZE), dtype=torch.int32
+    )
     table[torch.arange(table.shape[1]) < counts[:, None]] = pages
-    shape = (len(pages), kv_heads, PAGE_SIZE, HEAD_SIZE)
+    shape = (len(pages), kv_heads, PAGE_SIZE, head_size)
     activation = torch.float32 if dtype == torch.float32 else torch.bfloat16
     return Inputs(
-        q=random(device, len(lengths), *[drafts][:drafts], q_heads, HEAD_SIZE, dtype=activation),
+        q=random(device, len(lengths), *[drafts][:drafts], q_heads, head_size, dtype=activation),
         k=random(device, *shape).to(dtype),
         v=random(device, *shape).to(dtype),
         table=table.to(device),
@@ -48,8 +57,10 @@ def paged_inputs(
     )
 
 
-def cache_bytes(lengths: Sequence[int], kv_heads: int, dtype: Any) -> int:
-    return 2 * sum(lengths) * kv_heads * HEAD_SIZE * dtype.itemsize
+def cache_bytes(
+    lengths: Sequence[int], kv_heads: int, dtype: Any, head_size: int = HEAD_SIZE
+) -> int:
+    return 2 * sum(lengths) * kv_heads * head_size * dtype.itemsize
 
 
 def _unpaged(a: Inputs, dtype: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -66,8 +77,8 @@ def _unpaged(a: Inputs, dtype: Any) -> Iterator[tuple[Any, Any, Any]]:
 def expected(a: Inputs) -> Any:
     parts = []
     for q, k, v in _unpaged(a, torch.float32):
-        drafts, length = q.shape[2], k.shape[2]
-        logits = q.reshape(*k.shape[:2], -1, HEAD_SIZE) @ k.mT / HEAD_SIZE**0.5
+        (drafts, size), length = q.shape[2:], k.shape[2]
+        logits = q.reshape(*k.shape[:2], -1, size) @ k.mT / size**0.5
         hidden = torch.ones(drafts, length, dtype=torch.bool, device=q.device)
         logits.view(-1, drafts, length).masked_fill_(hidden.triu(length - drafts + 1), -torch.inf)
         parts.append((logits.softmax(-1) @ v).view(q.shape).transpose(1, 2))
@@ -165,6 +176,65 @@ def _cases(name: str, dtype: Any) -> Iterator[Case]:
     )
 
 
+def _awkward_case(
+    name: str,
+    shape: tuple[Sequence[int], int, int],
+    dtype: Any,
+    call: Any = ours,
+    plain: Any = None,
+    slower: float = 0,
+    head_size: int = HEAD_SIZE,
+    table_tokens: int = 0,
+) -> Case:
+    """It may take `slower` times as long as the contender `plain`, or else needs 62% of read."""
+    return Case(
+        "awkward decode",
+        name,
+        "cuda",
+        make=functools.partial(paged_inputs, "cuda", *shape, dtype, 0, head_size, table_tokens),
+        expected=expected,
+        contenders={OURS: direct(call)},
+        others={"plain": plain} if plain else {},
+        bytes=cache_bytes(shape[0], shape[2], dtype, head_size),
+        targets=(Target("plain", 1 / slower) if plain else Target("ceiling", 0.62),),
+        ceiling="read",
+    )
+
+
+def _awkward_cases() -> Iterator[Case]:
+    def narrow(a: Inputs) -> Any:
+        same = Inputs(**{**vars(a), "table": a.table[:, : max(a.lengths) // PAGE_SIZE]})
+        return lambda: ours(same)
+
+    bfloat16, many = torch.bfloat16, ([64] * 16384, 8, 1)
+    for size in (72, 120):
+        yield _awkward_case(
+            f"float8 heads of {size}, 64, 32, 8, 4096",
+            SHAPES["64, 32, 8, 4096"],
+            torch.float8_e4m3fn,
+            head_size=size,
+        )
+    yield _awkward_case("16384, 8, 1, 64", many, bfloat16)
+    ones = functools.cache(lambda: torch.ones(16384, dtype=torch.int32, device="cuda"))
+    yield _awkward_case(
+        "16384, 8, 1, 64, with q_lens", many, bfloat16, lambda a: ours(a, q_lens=ones())
+    )
+    yield _awkward_case(
+        "1, 32, 8, 1024, table for 128k",
+        SHAPES["1, 32, 8, 1024"],
+        bfloat16,
+        ours,
+        narrow,
+        1.05,
+        table_tokens=2**17,
+    )
+    invariant, shape = functools.partial(ours, batch_invariant=True), ([65536] + [64] * 255, 32, 8)
+    yield _awkward_case(
+        "batch invariant, 65536 and 255 of 64", shape, bfloat16, invariant, direct(ours), 1.25
+    )
+
+
 def cases() -> Iterator[Case]:
     for dtype, name in itertools.product((torch.bfloat16, torch.float8_e4m3fn), SHAPES):
         yield from _cases(name, dtype)
+    yield from _awkward_cases()

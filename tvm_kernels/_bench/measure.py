@@ -5,7 +5,7 @@ import functools
 import multiprocessing
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -110,24 +110,29 @@ def _compiles(name: str) -> bool:
 
 
 @torch.no_grad()
-def _call_once(job: tuple[int, str]) -> None:
+def _call_once(source: Callable[[], list[Case]], job: tuple[int, str]) -> None:
     import torch._inductor.config as inductor
 
     inductor.compile_threads = 1
     # Choices timed on a busy GPU must not be kept.
     inductor.autotune_local_cache = False
     torch.compiler.reset()
-    case = all_cases()[job[0]]
+    case = source()[job[0]]
     with contextlib.suppress(Exception):  # `measure_case` will meet it again, and report it.
         case.contenders[job[1]](case.make())()
     if case.device == "cuda":
         torch.cuda.empty_cache()
 
 
-def fill_compiler_caches(cases: Sequence[Case], peers: str) -> Iterator[None]:
-    """Lets the peers compile side by side, which they would do in turn. Yields after each."""
+def fill_compiler_caches(
+    source: Callable[[], list[Case]], cases: Sequence[Case], peers: str
+) -> Iterator[None]:
+    """Lets the peers compile side by side, which they would do in turn. Yields after each.
+
+    `cases` are among those of `source`, which each process calls for itself.
+    """
     jobs = [
-        (all_cases().index(case), name)
+        (source().index(case), name)
         for case in cases
         for name in _selected(case, peers)
         if _compiles(name) and case.clock is None
@@ -138,7 +143,7 @@ def fill_compiler_caches(cases: Sequence[Case], peers: str) -> Iterator[None]:
     if processes < 4:
         return
     # The slowest first: the first of each of FlashInfer's kernels in each group.
-    firsts = {(all_cases()[i].group, name): (i, name) for i, name in jobs if "flashinfer" in name}
+    firsts = {(source()[i].group, name): (i, name) for i, name in jobs if "flashinfer" in name}
     jobs = [*firsts.values(), *(job for job in jobs if job not in firsts.values())]
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(_call_once, jobs)
+        yield from pool.map(functools.partial(_call_once, source), jobs)

@@ -74,6 +74,24 @@ def table(results: Sequence[Result]) -> Iterator[str]:
             mean = statistics.geometric_mean(ratios)
             verdict = _VERDICTS[mean >= target]
             yield f"- {title}: {mean:.2f} in geometric mean of {len(ratios)}; {target} {verdict}"
+    yield from _failures(results)
+
+
+def worst(results: Sequence[Result], count: int = 25) -> Iterator[str]:
+    """The cases that are furthest below their ceiling, and any other that missed a target."""
+    ranked = sorted(results, key=lambda result: result.ratio("ceiling") or 0)
+    yield from _tables(
+        [*ranked[:count], *(r for r in ranked[count:] if r.holds is False)], has_targets=True
+    )
+    shares = [share for result in results if (share := result.ratio("ceiling"))]
+    if shares:
+        missed = sum(result.holds is False for result in results)
+        yield f"- {missed} of {len(results)} missed a target."
+        yield f"- The median is at {statistics.median(shares):.1%} of its ceiling."
+    yield from _failures(results)
+
+
+def _failures(results: Sequence[Result]) -> Iterator[str]:
     for name, failure in dict.fromkeys(item for r in results for item in r.failures.items()):
         yield f"- {name}: {failure}"
 

@@ -1,0 +1,125 @@
+"""Seeded random shapes, dtypes and views of every operator, to find those that are slow."""
+
+import functools
+import itertools
+import random
+from typing import Any
+
+import torch
+
+import tvm_kernels as tk
+
+from .._dtypes import dtype_name
+from . import attention
+from .case import MB, OURS, Case, Inputs, Target, compiled, direct, eager
+from .rows import FLOAT8
+from .sweep_calls import CALLS, Draw, View
+
+LINE_BYTES = 64
+
+#: `torch.compile` takes seconds for each case, so it is the peer of only the first few.
+COMPILED_CASES = 30
+
+#: Of a call's first array, at least. In 16 bits and with an 8-bit result, that moves 33 MB.
+ELEMENTS = 11 * MB
+
+#: These write their caches, and their PyTorch code does only enough to check them.
+_APPENDS = ("append_kv", "rope_append_kv")
+
+
+def touched_bytes(array: Any) -> int:
+    """Of the lines that hold some of an array, whose last axis is contiguous."""
+    starts = torch.tensor([array.storage_offset()])
+    for extent, stride in zip(array.shape[:-1], array.stride(), strict=False):
+        starts = (starts[:, None] + torch.arange(extent) * stride).flatten()
+    starts = starts.sort().values * array.itemsize
+    first, last = (
+        starts // LINE_BYTES,
+        (starts + array.shape[-1] * array.itemsize - 1) // LINE_BYTES,
+    )
+    return int((last - first + 1).sum() - (first[1:] == last[:-1]).sum()) * LINE_BYTES
+
+
+def _describe(name: str, value: Any) -> str:
+    if isinstance(value, View):
+        return f"{name} {'x'.join(map(str, value.shape))} {dtype_name(value.dtype)}"
+    return f"{name}={dtype_name(value) if isinstance(value, torch.dtype) else value}"
+
+
+def _row_case(operator: str, d: Draw, device: str, is_compiled: bool) -> Case:
+    call = CALLS[operator](d)
+    plain = functools.partial(call.plain, **call.options)
+
+    def make(device: str) -> Inputs:
+        return Inputs(**{name: spec and spec.make(device) for name, spec in call.arrays.items()})
+
+    inputs = vars(make("meta"))
+    results = () if operator == "append_kv" else plain(**inputs)
+    arrays = [*inputs.values(), *(results if isinstance(results, tuple) else [results])]
+    # Arrays that are like an earlier one would only lengthen the name.
+    distinct = {
+        spec: name for name, spec in reversed(call.arrays.items()) if isinstance(spec, View)
+    }
+    named = [(n, s) for n, s in call.arrays.items() if n in distinct.values()]
+    has_peer = is_compiled and operator not in _APPENDS
+    return Case(
+        "sweep",
+        ", ".join(
+            [operator, d.view, *itertools.starmap(_describe, [*named, *call.options.items()])]
+        ),
+        device,
+        make=functools.partial(make, device),
+        expected=lambda a: plain(**vars(a)),
+        contenders={
+            OURS: eager(functools.partial(getattr(tk, operator), **call.options)),
+            **({"torch.compile": compiled(plain)} if has_peer else {}),
+        },
+        bytes=sum(touched_bytes(array) for array in arrays if array is not None),
+        targets=(Target("ceiling", 0.75), *[Target("peers", 0.97)] * has_peer),
+        ceiling="copy",
+        # Another rounding of the row moves some 8-bit results by a whole step.
+        tolerance=0.02 if "quant" in call.options else 0.008,
+    )
+
+
+def _decode_case(d: Draw, device: str) -> Case:
+    kv_heads, group, size = d.pick(1, 2, 4, 8), d.pick(1, 4, 7, 8, 16), d.heads()[1]
+    dtype, is_invariant = d.pick(torch.bfloat16, FLOAT8), d.pick(False, False, True)
+    tokens = 4 * d.tokens(kv_heads * size)
+    batch = min(d.pick(1, 8, 64, 256, 4096), tokens // 16 + 1)
+    longest = d.pick(tokens // batch, tokens // 2)
+    lengths = [longest] + [max((tokens - longest) // max(batch - 1, 1), 1)] * (batch - 1)
+    heads = (group * kv_heads, kv_heads)
+    return Case(
+        "sweep",
+        f"decode_attention, {batch} sequences, from {longest} tokens to {lengths[-1]}, "
+        f"{heads[0]} and {kv_heads} heads of {size}, {dtype_name(dtype)}"
+        + ", batch_invariant"
+        * is_invariant,
+        device,
+        make=functools.partial(
+            attention.paged_inputs, device, lengths, *heads, dtype, head_size=size
+        ),
+        expected=attention.expected,
+        contenders={OURS: direct(functools.partial(attention.ours, batch_invariant=is_invariant))},
+        bytes=attention.cache_bytes(lengths, kv_heads, dtype, size),
+        targets=(),
+        ceiling="read",
+    )
+
+
+@functools.cache
+def cases(device: str, count: int, seed: int, elements: int = ELEMENTS) -> list[Case]:
+    """The operators take turns. A case depends on the seed and its number, and not on `count`."""
+    operators = [*CALLS, "decode_attention"]
+    found: list[Case] = []
+    for number in range(count):
+        rng, operator = random.Random(f"{seed} {number}"), operators[number % len(operators)]
+        d = Draw(rng, round(elements * 4 ** rng.random()))
+        is_compiled = sum(len(case.contenders) > 1 for case in found) < COMPILED_CASES
+        found.append(
+            _row_case(operator, d, device, is_compiled)
+            if operator in CALLS
+            else _decode_case(d, device)
+        )
+    return found
