@@ -1,5 +1,8 @@
 """Random data, and the check that every operator's test goes through."""
 
+import contextlib
+import ctypes
+import os
 import re
 
 import numpy as np
@@ -13,10 +16,25 @@ ACTIVATIONS = ("float16", "bfloat16", "float32")
 QUANTIZED = ("int8", "float8_e4m3fn", "float8_e5m2")
 
 
+#: `./run asan` builds it from unwatched.c.
+_allocator = ctypes.PyDLL(path) if (path := os.environ.get("UNWATCHED_ALLOCATOR")) else None
+
+
+@contextlib.contextmanager
+def unwatched():
+    """ASan does not watch the arrays that are made here, so none may be given to an operator."""
+    set_watched = _allocator.set_watched if _allocator else bool
+    set_watched(False)
+    try:
+        yield
+    finally:
+        set_watched(True)
+
+
 def normal(rng, shape, dtype, scale=1.0, mean=0.0):
-    return np.asarray(mean + scale * rng.standard_normal(shape), np.float32).astype(
-        numpy_dtype(dtype)
-    )
+    with unwatched():
+        values = np.asarray(mean + scale * rng.standard_normal(shape), np.float32)
+    return values.astype(numpy_dtype(dtype))
 
 
 def pick(rng, *choices):
@@ -75,7 +93,8 @@ def verify(host, op, *args, array_layout="contiguous", **kwargs):
     returned = op(*map(host.put, args), **options)
     assert isinstance(as_tuple(returned)[0], host.array_type) or op.__name__ in UPDATED
     results = fetch(host, returned)
-    _reference.check(results, getattr(_reference, op.__name__)(*args, **kwargs))
+    with unwatched():
+        _reference.check(results, getattr(_reference, op.__name__)(*args, **kwargs))
     if host.is_mutable:
         assert_same_bits(_run_in_poison(host, op, args, kwargs, results, array_layout), results)
     return results
