@@ -67,15 +67,12 @@ TK_DEVICE Attended join(const Attended& a, const Attended& b) {
   return a.lse == -INFINITY ? b : b.lse == -INFINITY ? a : merger.result();
 }
 
-/// The result in a slot, or an empty one for slot -1.
+/// The result in a slot, or an empty one for slot -1. The loads bypass L1: a line there would also
+/// hold other workers' results as they once were, and a merge that started early could find it.
 TK_DEVICE Attended load_result(const AttentionParams& p, int slot, int slot_row, int column) {
-  Array<Array<float, 4>, 2> values{};
-  Array<float, 1> lse{{-INFINITY}};
-  const float* outputs = p.layout.output(p.scratch, slot, slot_row) + column;
-  load_if(slot >= 0, lse, p.layout.lse(p.scratch, slot, slot_row));
-  load_if(slot >= 0, values[0], outputs);
-  load_if(slot >= 0, values[1], outputs + 4);
-  return {bit_cast<Array<float, 8>>(values), lse[0]};
+  if (slot < 0) return {{}, -INFINITY};
+  return {load<8, Cache::kL2Only>(p.layout.output(p.scratch, slot, slot_row) + column),
+          load<1, Cache::kL2Only>(p.layout.lse(p.scratch, slot, slot_row))[0]};
 }
 
 /// Eight outputs' place in the result. Finding it does not need their values.
