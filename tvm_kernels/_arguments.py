@@ -50,6 +50,8 @@ class Argument:
     since: int = 1
     #: Of an input: it is written in place.
     is_updated: bool = False
+    #: Of an input: a leading axis of size 1 serves all rows.
+    broadcasts: bool = False
     #: Of an output, or the scratch memory.
     rule: Rule = like_first
     #: Of an option: float, int, bool or str.

@@ -22,7 +22,7 @@ def _normalize(
         return torch.nn.functional.rms_norm(x, shape, weight, eps)
     # PyTorch's default is that of the dtype in which it computes.
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    if weight is not None and weight.dtype != x.dtype:
+    if weight is not None and weight.dtype not in (torch.float16, torch.bfloat16):
         weight = weight.float()
     if axes == 1:
         return rms_norm(x, weight, eps)

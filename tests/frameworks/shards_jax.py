@@ -25,6 +25,7 @@ def everything(x, update, t, gate=gate):
             (tk.rms_norm(x), tk.layer_norm(x, weight), tk.norm_modulate(x, gate, gate)),
             (tk.residual_gate_add(x, update, gate), tk.gated_activation(x, update)),
             (tk.timestep_embedding(t, 16), tk.merge_attention(x, t, update, t)),
+            tk.layer_norm_quantize(x, np.tile(cos, 2), gate, "int8"),
             tk.rope(x[:, :, None], cos, cos),
         ]
     )

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
@@ -19,6 +20,7 @@ x, update, gate, weight, cos, t = (
     torch.randn(shape).to(device)
     for shape in [(4, 5, 64), (4, 5, 64), (4, 1, 64), (64,), (4, 32), (4, 5)]
 )
+per_head = torch.randn(5, 64).to(device)
 CALLS = [
     lambda x, update, t: tk.add_rms_norm(x, update, weight),
     lambda x, update, t: tk.fused_rms_norm(
@@ -32,6 +34,7 @@ CALLS = [
     ),
     lambda x, update, t: (tk.residual_gate_add(x, update, gate), tk.gated_activation(x, update)),
     lambda x, update, t: (tk.timestep_embedding(t, 16), *tk.merge_attention(x, t, update, t)),
+    lambda x, update, t: tk.layer_norm_quantize(x, per_head, gate, "int8"),
     lambda x, update, t: (tk.rope(x[:, :, None], cos[:, None], cos[:, None]),),
 ]
 
@@ -54,5 +57,7 @@ for axis in (0, 1):  # The second is uneven.
     assert torch.equal(
         sharded[0].to_local(), tk.rms_norm(x).chunk(mesh.size(), axis)[dist.get_rank()]
     )
+with pytest.raises(ValueError, match=r"weight has shape \[2, 64\]"):  # Each part would broadcast.
+    tk.rms_norm(sharded[0], per_head[:2])
 print("rank is right")
 dist.destroy_process_group()

@@ -47,6 +47,18 @@ def test_vmap(jax_host, jax, name, batched):
         assert_same_bits([r if r is None else r[i] for r in results], alone)
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "norm_modulate", "residual_gate_add", "rope"])
+def test_vmap_does_not_repeat_what_all_rows_share(jax, name):
+    def one(x, w):
+        if name == "rope":
+            return tk.rope(x[None], w[:32], w[:32])
+        return getattr(tk, name)(x, x if name == "residual_gate_add" else w, w)
+
+    arrays = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(4096, 64), (64,)]]
+    compiled = jax.jit(jax.vmap(one, (0, None))).lower(*arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096
+
+
 def test_scan_with_donated_caches(jax_host, jax, rng):
     def step(caches, new):
         k, slot = new

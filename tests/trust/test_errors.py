@@ -295,6 +295,9 @@ def test_overlaps(torch_host, rng):
     with pytest.raises(ValueError, match=r"out\.inv_rms overlaps static_scale"):
         options = {"quant": "int8", "static_scale": scale, "return_inv_rms": True}
         tk.fused_rms_norm(x[0], **options, out=tk.RmsNormResult(inv_rms=scale))
+    per_token = buffer[:, 64:65]
+    with pytest.raises(ValueError, match=r"out\.scale overlaps shift"):
+        tk.norm_modulate_quantize(x, None, per_token, "int8", out=(None, per_token))
     with pytest.raises(ValueError, match="v_cache overlaps k_cache"):
         tk.append_kv(cache, cache, *map(torch_host.put, (KV.astype("f"), KV.astype("f"), INDEX)))
     with pytest.raises(ValueError, match="k_cache has a stride of 2 on its last axis"):

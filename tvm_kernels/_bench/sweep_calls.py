@@ -84,7 +84,9 @@ class Draw:
         return View(shape, self.pick(self.dtype, self.dtype, self.dtype, torch.float32))
 
     def weight(self) -> View:
-        return self.parameter(self.width)
+        any_dtype = View((self.width,), self.pick(torch.float16, torch.bfloat16))
+        per_batch = self.parameter(self.batch, 1, self.width)
+        return self.pick(*[self.parameter(self.width)] * 4, any_dtype, per_batch)
 
     def modulation(self, *names: str) -> dict[str, Any]:
         return dict.fromkeys(names, self.parameter(self.batch, 1, self.width))
@@ -93,7 +95,7 @@ class Draw:
         groups = [{"group_size": 128}] * (self.width % 128 == 0)
         return {
             "quant": self.pick(FLOAT8, torch.int8),
-            **self.pick({}, {"static_scale": 0.05}, *groups),
+            **self.pick({}, {"static_scale": 0.05}, {"scale_ub": 6.0}, *groups),
         }
 
     def heads(self) -> tuple[int, int]:
@@ -122,7 +124,12 @@ def _gated(residual: Any, update: Any, gate: Any) -> Any:
 
 
 def _stored(
-    v: Any, like: Any, quant: Any = None, group_size: int = 0, static_scale: Any = None
+    v: Any,
+    like: Any,
+    quant: Any = None,
+    group_size: int = 0,
+    static_scale: Any = None,
+    scale_ub: Any = math.inf,
 ) -> tuple:
     """The float32 result `v` in the dtype of `like`, or in 8 bits with any computed scales."""
     if quant is None:
@@ -131,7 +138,7 @@ def _stored(
         127 if quant == torch.int8 else 448,
         v.unflatten(-1, (-1, group_size or v.shape[-1])),
     )
-    scale = static_scale or groups.abs().amax(-1, keepdim=True) / largest
+    scale = static_scale or groups.abs().amax(-1, keepdim=True).clamp(max=scale_ub) / largest
     y = (groups / scale).clamp(-largest, largest).flatten(-2)
     y = (y.round() if quant == torch.int8 else y).to(quant)
     return (y,) if static_scale else (y, scale.squeeze(-1))
@@ -250,7 +257,7 @@ def timestep_embedding(d: Draw) -> RandomCall:
 
 def _rope(x: Any, cos: Any, sin: Any, norm_weight: Any = None) -> Any:
     if norm_weight is not None:
-        rows = x.reshape(len(x), -1, len(norm_weight))
+        rows = x.reshape(len(x), -1, *norm_weight.shape)
         x = _rms(rows, norm_weight).to(x.dtype).view(x.shape)
     return rotate(x, cos, sin)
 
@@ -260,7 +267,7 @@ def rope(d: Draw) -> RandomCall:
     heads, size = d.heads()
     tokens = d.tokens(heads * size)
     angles = d.parameter(tokens, size // 2)
-    weight = d.pick(None, d.parameter(size), d.parameter(heads * size))
+    weight = d.pick(None, d.parameter(size), d.parameter(heads, size), d.parameter(heads * size))
     return RandomCall(
         _rope,
         {

@@ -12,6 +12,8 @@ class Input:
     #: How many axes follow the leading ones, for an operator that treats those alike.
     row_axes: int | None = None
     is_updated: bool = False
+    #: A leading axis of size 1 serves all rows.
+    broadcasts: bool = False
     #: It may be a number, which C then takes as the option `<name>_value`.
     takes_number: bool = False
 
@@ -43,6 +45,7 @@ class OnlyInPython:
 In: TypeAlias = Annotated[Array, Input()]
 Elements: TypeAlias = Annotated[Array, Input(row_axes=0)]
 Rows: TypeAlias = Annotated[Array, Input(row_axes=1)]
+BroadcastRows: TypeAlias = Annotated[Array, Input(row_axes=1, broadcasts=True)]
 Updated: TypeAlias = Annotated[Array, Input(is_updated=True)]
 Scale: TypeAlias = Annotated[Array | float, Input(takes_number=True)]
 Request: TypeAlias = Annotated[bool, OnlyInPython]

@@ -67,7 +67,7 @@ class Declaration:
             if array.row_axes is not None:
                 self._input_axes[name] = array.row_axes
             is_optional |= array.takes_number
-            yield Argument(name, "input", is_optional, since, array.is_updated)
+            yield Argument(name, "input", is_optional, since, array.is_updated, array.broadcasts)
             if array.takes_number:
                 yield Argument(f"{name}_value", "option", True, since, kind=float, stands_for=name)
         elif accepted := marks.get(DTypes):  # Its default may follow from `out`, in C.

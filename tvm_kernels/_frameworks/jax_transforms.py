@@ -45,10 +45,12 @@ def batchable(call: Call) -> Callable[..., list[Any]]:
         ):
             results = _loop(function, is_batched, operands)
         else:
-            leading = items[0].ndim - row_axes[names[0]]
+            leading, shared = items[0].ndim - row_axes[names[0]], call.op.broadcasting
             results = function(
                 *(
-                    _with_batch_axis(x, batched, size, leading + row_axes[name])
+                    _with_batch_axis(
+                        x, batched, 1 if name in shared else size, leading + row_axes[name]
+                    )
                     if name in row_axes
                     else x
                     for name, x, batched in zip(names, operands, is_batched, strict=True)

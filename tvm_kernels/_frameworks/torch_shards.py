@@ -31,12 +31,19 @@ def run(
         if name not in row_axes:
             return everywhere
         missing = leading - (len(shape) - row_axes[name])
-        return [
-            Replicate()
-            if axis is None or not 0 <= axis - missing < len(shape) or shape[axis - missing] == 1
-            else Shard(axis - missing)
-            for axis in split
-        ]
+
+        def placement(axis: int | None) -> Any:
+            if axis is None or not 0 <= axis - missing < len(shape) or shape[axis - missing] == 1:
+                return Replicate()
+            # The library sees only a part, which could have the right size by chance.
+            if shape[axis - missing] != first.shape[axis]:
+                raise ValueError(
+                    f"{op.name}: {name} has shape {list(shape)}, expected {first.shape[axis]} on "
+                    f"axis {axis - missing} (as {op.inputs[0]} has)"
+                )
+            return Shard(axis - missing)
+
+        return [placement(axis) for axis in split]
 
     def local_input(name: str, array: Any) -> Any:
         if array is None:

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 from .._arguments import Array, Choice, Layout
 from .._declare import operator
-from .._declare.annotations import In, QuantDType, Result, Rounding, Rows, Scale
+from .._declare.annotations import BroadcastRows, In, QuantDType, Result, Rounding, Rows, Scale
 from ._quantization import CODES, SCALES, per_group
 
 Norm: TypeAlias = Annotated[str, Choice("Norm", ("layer", "rms"))]
@@ -14,8 +14,8 @@ Norm: TypeAlias = Annotated[str, Choice("Norm", ("layer", "rms"))]
 @operator(since=1)
 def layer_norm(
     x: Rows,
-    weight: Rows | None = None,
-    bias: Rows | None = None,
+    weight: BroadcastRows | None = None,
+    bias: BroadcastRows | None = None,
     eps: float = 1e-5,
     *,
     out: Array | None = None,
@@ -33,12 +33,12 @@ def layer_norm(
 @operator(since=1)
 def norm_modulate(
     x: Rows,
-    scale: Rows | None,
-    shift: Rows | None,
+    scale: BroadcastRows | None,
+    shift: BroadcastRows | None,
     *,
     norm: Norm = "layer",
-    weight: Rows | None = None,
-    bias: Rows | None = None,
+    weight: BroadcastRows | None = None,
+    bias: BroadcastRows | None = None,
     eps: float = 1e-6,
     rounding: Rounding = "once",
     out: Array | None = None,
@@ -60,13 +60,13 @@ def norm_modulate(
 def gate_add_norm_modulate(
     residual: Rows,
     update: Rows,
-    gate: Rows | None,
-    scale: Rows | None,
-    shift: Rows | None,
+    gate: BroadcastRows | None,
+    scale: BroadcastRows | None,
+    shift: BroadcastRows | None,
     *,
     norm: Norm = "layer",
-    weight: Rows | None = None,
-    bias: Rows | None = None,
+    weight: BroadcastRows | None = None,
+    bias: BroadcastRows | None = None,
     eps: float = 1e-6,
     rounding: Rounding = "once",
     out: Array | None = None,
@@ -82,8 +82,8 @@ def gate_add_norm_modulate(
 @operator(since=2, results=[CODES, SCALES])
 def layer_norm_quantize(
     x: Rows,
-    weight: Rows | None,
-    bias: Rows | None,
+    weight: BroadcastRows | None,
+    bias: BroadcastRows | None,
     quant: QuantDType,
     *,
     eps: float = 1e-5,
@@ -103,13 +103,13 @@ def layer_norm_quantize(
 @operator(since=2, results=[CODES, SCALES])
 def norm_modulate_quantize(
     x: Rows,
-    scale: Rows | None,
-    shift: Rows | None,
+    scale: BroadcastRows | None,
+    shift: BroadcastRows | None,
     quant: QuantDType,
     *,
     norm: Norm = "layer",
-    weight: Rows | None = None,
-    bias: Rows | None = None,
+    weight: BroadcastRows | None = None,
+    bias: BroadcastRows | None = None,
     eps: float = 1e-6,
     rounding: Rounding = "once",
     smooth_scale: In | None = None,
@@ -132,14 +132,14 @@ def _residual_scales(residual: Array, group_size: int | None) -> Layout:
 def gate_add_norm_modulate_quantize(
     residual: Rows,
     update: Rows,
-    gate: Rows | None,
-    scale: Rows | None,
-    shift: Rows | None,
+    gate: BroadcastRows | None,
+    scale: BroadcastRows | None,
+    shift: BroadcastRows | None,
     quant: QuantDType,
     *,
     norm: Norm = "layer",
-    weight: Rows | None = None,
-    bias: Rows | None = None,
+    weight: BroadcastRows | None = None,
+    bias: BroadcastRows | None = None,
     eps: float = 1e-6,
     rounding: Rounding = "once",
     smooth_scale: In | None = None,

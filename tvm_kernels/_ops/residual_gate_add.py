@@ -1,13 +1,19 @@
 """The gated residual of a diffusion transformer block."""
 
+from typing import Annotated
+
 from .._arguments import Array
 from .._declare import operator
-from .._declare.annotations import Elements
+from .._declare.annotations import Elements, Input
 
 
 @operator(since=1)
 def residual_gate_add(
-    residual: Elements, update: Elements, gate: Elements, *, out: Array | None = None
+    residual: Elements,
+    update: Elements,
+    gate: Annotated[Array, Input(row_axes=0, broadcasts=True)],
+    *,
+    out: Array | None = None,
 ) -> Array:
     """`residual + update * gate` in residual's dtype, bit for bit as eager PyTorch computes it.
 

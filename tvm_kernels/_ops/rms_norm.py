@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 from .._arguments import Array, Layout
 from .._declare import operator
 from .._declare.annotations import (
+    BroadcastRows,
     FloatDType,
     In,
     QuantDType,
@@ -44,7 +45,7 @@ def _sum(x: Array, residual: Array) -> Layout:
 @operator(since=1, results=[Result(rule=_normalized)])
 def rms_norm(
     x: Rows,
-    weight: Rows | None = None,
+    weight: BroadcastRows | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
@@ -71,7 +72,7 @@ def rms_norm(
 def add_rms_norm(
     x: Rows,
     residual: Rows,
-    weight: Rows | None = None,
+    weight: BroadcastRows | None = None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
@@ -100,7 +101,7 @@ def add_rms_norm(
 )
 def fused_rms_norm(
     x: Rows,
-    weight: Rows | None = None,
+    weight: BroadcastRows | None = None,
     eps: float = 1e-6,
     *,
     residual: Rows | None = None,

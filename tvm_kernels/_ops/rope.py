@@ -1,8 +1,12 @@
 """The rotary embedding, and the ways into a KV cache."""
 
+from typing import Annotated, TypeAlias
+
 from .._arguments import Array
 from .._declare import operator
-from .._declare.annotations import CacheLayout, In, Rounding, Scale, Updated
+from .._declare.annotations import CacheLayout, In, Input, Rounding, Scale, Updated
+
+Broadcast: TypeAlias = Annotated[Array, Input(broadcasts=True)]
 
 
 def _rope_rows(x: Array, cos: Array, sin: Array, positions: Array | None) -> dict[str, int]:
@@ -15,10 +19,10 @@ def _rope_rows(x: Array, cos: Array, sin: Array, positions: Array | None) -> dic
 @operator(since=1, row_axes=_rope_rows)
 def rope(
     x: In,
-    cos: In,
-    sin: In,
+    cos: Broadcast,
+    sin: Broadcast,
     *,
-    positions: In | None = None,
+    positions: Broadcast | None = None,
     interleaved: bool = False,
     norm_weight: In | None = None,
     eps: float = 1e-6,

@@ -55,6 +55,10 @@ void run(Call& call, const Inputs& a, const Tensor& y, const Tensor& residual_ou
                .eps = checked_eps(a.eps)};
   if (quantizer) {
     p.quant = check_quantizer(call, *quantizer, a.x);
+    // A row's scale may be written while some of the row has yet to read its modulation.
+    for (const Tensor* array : {&a.gate, &a.scale, &a.shift}) {
+      if (*array && array->elements() != a.x.elements()) call.forbid_in_place(*array);
+    }
   } else {
     y.dtype(a.x.dtype());
   }
