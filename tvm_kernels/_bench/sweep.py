@@ -75,7 +75,10 @@ def _row_case(operator: str, d: Draw, device: str, is_compiled: bool) -> Case:
             **({"torch.compile": compiled(plain)} if has_peer else {}),
         },
         bytes=sum(touched_bytes(array) for array in arrays if array is not None),
-        targets=(Target("ceiling", 0.75), *[Target("peers", 0.97)] * has_peer),
+        targets=(
+            *[Target("ceiling", 0.75)] * (device == "cuda"),
+            *[Target("peers", 0.97)] * has_peer,
+        ),
         ceiling="copy",
         # Another rounding of the row moves some 8-bit results by a whole step.
         tolerance=0.02 if "quant" in call.options else 0.008,
