@@ -51,13 +51,25 @@ struct Paired {
   TK_INLINE static Bits join(Pair rounded) { return Bits(rounded.even) >> 16 | Bits(rounded.odd); }
 };
 
-/// `each_vector`, with Paired as far as it goes where the rows are packed bfloat16 and `may_pair`
-/// says that the parameters are too.
+/// `Packed<Float32>` whose parameters are float32 too, which spares the loop their branches.
+struct AllFloat32 : Packed<Float32> {
+  TK_INLINE static Floats load_parameter(const Row& row, int64_t column) {
+    return load(row, column);
+  }
+  TK_INLINE static Floats round_parameter(Floats values, DType) { return values; }
+};
+
+/// `each_vector`, with Paired or AllFloat32 as far as they go, if `are_alike` says that the
+/// parameters have the dtype of the packed rows.
 template <class Access, class F>
-TK_INLINE void each_pair_or_vector(Access access, bool may_pair, int64_t begin, int64_t end, F f) {
+TK_INLINE void each_pair_or_vector(Access access, bool are_alike, int64_t begin, int64_t end, F f) {
   if constexpr (std::is_same_v<Access, Packed<BFloat16>>) {
-    if (may_pair) {
+    if (are_alike) {
       for (; begin + 2 * kLanes <= end; begin += 2 * kLanes) f(Paired{}, begin);
+    }
+  } else if constexpr (std::is_same_v<Access, Packed<Float32>>) {
+    if (are_alike) {
+      for (; begin + kLanes <= end; begin += kLanes) f(AllFloat32{}, begin);
     }
   }
   each_vector(access, begin, end, f);

@@ -15,16 +15,16 @@ class RowQuantizer {
       : q_(q), width_(width), given_(q.given ? read<float>(q.given.data) : q.given_number) {}
 
   /// `fill(begin, end, values, is_last)` writes those columns in whole vectors, with zeros past the
-  /// row. A wide row with one scale is asked for twice, and `is_last` the second time.
+  /// row, and returns the largest magnitude of each lane. A wide row with one scale is asked for
+  /// twice, and `is_last` the second time.
   template <class Fill>
   TK_INLINE void run(const Row& y, const Row& scales, Fill fill) {
     largest_ = Floats{};
     for (bool is_last = width_ <= kRun || !q_.has_row_scale();; is_last = true) {
       for (int64_t begin = 0; begin < width_; begin += kRun) {
         const int count = std::min<int64_t>(width_ - begin, kRun);
-        fill(begin, begin + count, values_, is_last);
-        if (q_.has_row_scale() && (width_ <= kRun || !is_last))
-          largest_ = larger_magnitude(largest_, largest_of(0, count));
+        const Floats largest = fill(begin, begin + count, values_, is_last);
+        if (width_ <= kRun || !is_last) largest_ = larger_magnitude(largest_, largest);
         if (is_last) store(y, scales, begin, count);
       }
       if (is_last) break;

@@ -73,20 +73,24 @@ class RowNorm {
   float inv_rms() const { return inv_rms_; }
 
   TK_INLINE void store() const {
-    const bool may_pair = all_have(DType::kBFloat16, gate_, weight_, bias_, multiplier_, shift_);
-    each_pair_or_vector(Access{}, may_pair, 0, width_, [&](auto access, int64_t column) {
+    const bool are_alike = all_have(result_dtype_, gate_, weight_, bias_, multiplier_, shift_);
+    each_pair_or_vector(Access{}, are_alike, 0, width_, [&](auto access, int64_t column) {
       const auto [h, v] = compute(access, column);
       store_results(access, column, h, v);
     });
   }
 
   /// For a RowQuantizer.
-  TK_INLINE void fill(int64_t begin, int64_t end, float* values, bool is_last) const {
+  TK_INLINE Floats fill(int64_t begin, int64_t end, float* values, bool is_last) const {
+    Floats largest{};
     each_vector(Access{}, begin, end, [&](auto access, int64_t column) {
       const auto [h, v] = compute(access, column);
-      write(values + (column - begin), access.within_row(smoothed(access, column, v)));
+      const Floats z = access.within_row(smoothed(access, column, v));
+      write(values + (column - begin), z);
+      largest = larger_magnitude(largest, magnitude(z));
       if (is_last) store_results(access, column, h, v);
     });
+    return largest;
   }
 
  private:
@@ -173,7 +177,7 @@ template <class Access, NormFamily kFamily, bool kAdd>
     const RowNorm<Access, kFamily, kAdd> norm(p, at, next, streams);
     if constexpr (is_quantized(kFamily)) {
       RowQuantizer(p.quant, p.rows.width).run(p.y[at], p.quant.scales[at], [&](auto... arguments) {
-        norm.fill(arguments...);
+        return norm.fill(arguments...);
       });
     } else {
       norm.store();

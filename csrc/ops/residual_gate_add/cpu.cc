@@ -8,12 +8,12 @@ template <class Access>
 [[gnu::flatten]] void run_tiles(const GateParams& p, int64_t begin, int64_t end) {
   const DType product_dtype = p.product_dtype;
   const bool streams = should_stream(p.rows, p.y, p.residual, p.update);
-  const bool may_pair = p.gate.step == 0 || p.gate.dtype == DType::kBFloat16;
+  const bool are_alike = p.gate.step == 0 || p.gate.dtype == p.y.dtype;
   for (int64_t tile = begin; tile < end; ++tile) {
     const auto [at, first, last] = RowTile(p.rows, tile);
     const Row residual = p.residual[at], update = p.update[at], gate = p.gate[at], y = p.y[at];
     const float row_gate = gate.step == 0 ? Strided{1}.load(gate, 0)[0] : 0;
-    each_pair_or_vector(Access{}, may_pair, first, last, [&](auto access, int64_t column) {
+    each_pair_or_vector(Access{}, are_alike, first, last, [&](auto access, int64_t column) {
       // The library is compiled without contraction, so the product is rounded before the sum.
       auto product = access.load(update, column);
       product = gate.step == 0 ? product * row_gate : product * access.load_parameter(gate, column);
