@@ -4,6 +4,7 @@ optimisation out, for speed; the one under test has both."""
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 from programs import ROOT, run
@@ -17,8 +18,11 @@ CPU_ONLY = {"TVM_KERNELS_CUDA": "OFF", "CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=
 def install_and_demonstrate(requirement, folder):
     run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
     pip = (sys.executable, "-m", "pip", "--python", folder / "venv/bin/python")
-    run(*pip, "install", "--no-compile", requirement, **CPU_ONLY)
-    output = run(folder / "venv/bin/tvm-kernels", "demo", cwd=folder)
+    # The environment gets the tvm-ffi under test. On PYTHONPATH, it would pass for installed.
+    pins = folder / "constraints.txt"
+    pins.write_text(f"apache-tvm-ffi=={metadata.version('apache-tvm-ffi')}")
+    run(*pip, "install", "--no-compile", "-c", pins, requirement, PYTHONPATH="", **CPU_ONLY)
+    output = run(folder / "venv/bin/tvm-kernels", "demo", cwd=folder, PYTHONPATH="")
     assert output.count("  right  ") == len(OPERATORS)
     assert "this build of tvm_kernels has no CUDA back end. Reinstall" in output
 
