@@ -33,14 +33,17 @@ struct AttentionMask {
               count = read_small_index(q_lens, b, drafts);
     return sequence(b, length, count, read_small_index(seq_starts, b, 0));
   }
+  /// It has no branch, so that the loads for several sequences can overlap.
   TK_INLINE Sequence sequence(int b, int length, int count, int padding) const {
-    const bool is_valid = length >= 0 && length <= capacity && count >= 0 && count <= drafts &&
-                          (length == 0 || length >= count);
-    if (!is_valid || length == 0 || count == 0) return {b, 0, 0, 0, 0, is_valid};
+    const bool is_valid = (unsigned(length) <= unsigned(capacity)) &
+                          (unsigned(count) <= unsigned(drafts)) &
+                          ((length == 0) | (length >= count));
+    const bool is_empty = !is_valid | (length == 0) | (count == 0);
+    length = is_empty ? 0 : length, count = is_empty ? 0 : count;
     const int start = std::min(std::max(padding, 0), length);
     const int earliest = length - count - (draft_mask ? 1 : 0);
     const int first = window ? std::max(start, earliest - window + 1) : start;
-    return {b, start, first, length, count, true};
+    return {b, start, first, length, count, is_valid};
   }
 
   TK_INLINE bool mask_allows(const Sequence& s, int draft, int other) const {

@@ -6,11 +6,11 @@
 namespace tvm_kernels::cuda {
 namespace {
 
-constexpr int kMergeThreads = 128;
+constexpr int kMergeWarps = 4, kMergeThreads = kMergeWarps * kWarpSize;
 
 struct MergePlan {
   SchedulePlan schedule;
-  Divisor job_blocks, row_vectors, rows;
+  Divisor job_warps, row_vectors, rows;
 };
 
 /// The 2^lanes_log2 lanes of a warp that share out the pieces for one vector of 8 outputs.
@@ -89,13 +89,12 @@ template <Cut kCut>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const __grid_constant__ AttentionParams p,
                  const __grid_constant__ MergePlan plan) {
-  const auto& [schedule, job_blocks, row_vectors, rows] = plan;
-  const int share = job_blocks.divide(blockIdx.x);
-  const int warp =
-      ((blockIdx.x - share * job_blocks.value) * kMergeThreads + threadIdx.x) / kWarpSize;
-  const int warps = job_blocks.value * (kMergeThreads / kWarpSize);
+  const auto& [schedule, job_warps, row_vectors, rows] = plan;
+  const int grid_warp = blockIdx.x * kMergeWarps + threadIdx.x / kWarpSize, warps = job_warps.value;
+  const int share = job_warps.divide(grid_warp), warp = grid_warp - share * warps;
   release_next_kernel();
-  const MergeJob job = Schedule<>(p, schedule, share).merge_job<kCut>();
+  __shared__ int sums[kMergeThreads];
+  const MergeJob job = Schedule<>(p, schedule, share, sums).merge_job<kCut>();
   if (job.pieces < 2) return wait_for_previous_kernel();
 
   const int vectors = int(p.layout.slot_rows) * row_vectors.value,
@@ -132,12 +131,15 @@ void launch_merge(const AttentionParams& p, const SchedulePlan& schedule,
   const int blocks =
       std::clamp<int64_t>(launcher.device().multiprocessors * 2 / jobs, 1,
                           ceil_div<int64_t>(p.layout.slot_rows * row_vectors, kMergeThreads));
-  const MergePlan plan{schedule, Divisor::of(blocks), Divisor::of(row_vectors),
-                       Divisor::of(p.rows)};
+  // Every block reads all lengths, so with very many of both, the jobs share blocks.
+  constexpr int64_t kMostLengthsRead = 1 << 21;
+  const int warps = std::clamp<int64_t>(kMostLengthsRead * kMergeWarps / (jobs * p.batch), 1,
+                                        blocks * kMergeWarps);
+  const MergePlan plan{schedule, Divisor::of(warps), Divisor::of(row_vectors), Divisor::of(p.rows)};
   launcher.launch(
       by_length ? merge_kernel<Cut::kByLength> : merge_kernel<Cut::kByShare>,
-      {jobs * blocks, kMergeThreads}, [&] { return by_length ? "merge by tree" : "merge"; }, p,
-      plan);
+      {ceil_div<int64_t>(jobs * warps, kMergeWarps), kMergeThreads},
+      [&] { return by_length ? "merge by tree" : "merge"; }, p, plan);
 }
 
 }  // namespace tvm_kernels::cuda

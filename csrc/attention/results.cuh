@@ -37,7 +37,14 @@ struct Merger {
                      const Array<float, kBatch>& lse) {
     raise_to(fold(lse, Max{}));
 #pragma unroll
-    for (int k = 0; k < kBatch; ++k) add({values[k], lse[k]});
+    for (int k = 0; k < kBatch; ++k) {
+      // Fused, these are few enough to need no branch. `join` cannot fuse: it must commute.
+      const float factor = fast_exp2(lse[k] - top);
+      weight += factor;
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        sum[i] = lse[k] != -INFINITY ? fmaf(values[k][i], factor, sum[i]) : sum[i];
+    }
   }
 
   /// Joins the lanes whose numbers differ by multiples of `stride`.
@@ -55,16 +62,20 @@ struct Merger {
   }
 
   TK_DEVICE Attended result() const {
-    return {sum * (weight == 0 ? 0 : fast_reciprocal(weight)), top + log2f(weight)};
+    return {sum * (weight == 0 ? 0 : fast_reciprocal(weight)), top + __log2f(weight)};
   }
 };
 
 /// The same bits in either order, and exactly the other if one is empty.
 TK_DEVICE Attended join(const Attended& a, const Attended& b) {
-  Merger merger;
-  merger.raise_to(Max{}(a.lse, b.lse));
-  merger.add(a), merger.add(b);
-  return a.lse == -INFINITY ? b : b.lse == -INFINITY ? a : merger.result();
+  if (b.lse == -INFINITY) return a;
+  if (a.lse == -INFINITY) return b;
+  const float top = Max{}(a.lse, b.lse), of_a = fast_exp2(a.lse - top),
+              of_b = fast_exp2(b.lse - top);
+  const float weight = of_a + of_b, inverse = fast_reciprocal(weight);
+  Attended both{a.values * (of_a * inverse), top + __log2f(weight)};
+  both.values += b.values * (of_b * inverse);
+  return both;
 }
 
 /// The result in a slot, or an empty one for slot -1. The loads bypass L1: a line there would also

@@ -24,10 +24,15 @@ enum class Cut {
 };
 
 struct SchedulePlan {
+  /// In tiles: the time that a ring takes to start a sequence.
+  static constexpr int kRingGap = 4;
+
   Divisor shares;
   int least_share;  ///< In tiles.
   int tile_log2;    ///< Of the tokens in a tile.
   int gap;          ///< Tiles between sequences on the line, for the time that starting one takes.
+  int least_piece;  ///< In tiles. No sequence reaches it, unless cuts are by length.
+  int solo_tiles;   ///< A sequence of no more is left to one ring of a team.
   Cut cut;
   bool merges;  ///< Whether any sequence can be cut at all.
 
@@ -37,15 +42,21 @@ struct SchedulePlan {
     const bool is_tiny = p.capacity <= 2 * tile_tokens, by_length = p.batch_invariant || is_tiny;
     constexpr int kLeastShareTokens = 32;  // Fewer would cost more to merge than to read.
     const int least_share = ceil_div(kLeastShareTokens, tile_tokens);
+    // Invariant teams cannot shrink for a batch of short sequences. Longer ones than this would
+    // keep a small batch waiting for their one ring.
+    constexpr int kSoloTokens = 128;
+    const int least_piece = p.layout.least_piece << team_log2;
     const int64_t most_tiles = int64_t(p.batch) * std::max(ceil_div(p.capacity, tile_tokens), 1);
     const int most_shares =
         std::min<int64_t>(ceil_div<int64_t>(most_tiles, least_share), p.layout.max_shares);
     return {.shares = Divisor::of(std::clamp(shares, 1, most_shares)),
             .least_share = least_share,
             .tile_log2 = std::countr_zero(unsigned(tile_tokens)),
-            .gap = is_tiny ? 0 : 4 << team_log2,
+            .gap = is_tiny ? 0 : kRingGap << team_log2,
+            .least_piece = by_length ? least_piece / tile_tokens : INT32_MAX,
+            .solo_tiles = p.batch_invariant ? kSoloTokens / tile_tokens : 0,
             .cut = by_length ? Cut::kByLength : Cut::kByShare,
-            .merges = !by_length || p.capacity > p.layout.least_piece};
+            .merges = !by_length || p.capacity > least_piece};
   }
 
   /// An empty sequence counts as a tile too, so that some worker writes its zeros.
@@ -53,9 +64,17 @@ struct SchedulePlan {
     return max(((s.end - 1) >> tile_log2) + 1 - (s.first >> tile_log2), 1);
   }
 
+  /// What a sequence takes of the line. Whole pieces have no gap, or shares of equally many would
+  /// not end where pieces do.
+  TK_DEVICE int span_of(int tiles) const {
+    const int own_gap = tiles <= solo_tiles ? kRingGap : gap;
+    return tiles + (tiles < least_piece) * own_gap;
+  }
+
   /// In tiles, for a sequence that is cut by its length.
   TK_DEVICE int piece_size(const ScratchLayout& layout, int tiles) const {
-    return layout.piece_tokens(tiles << tile_log2, layout.piece_limit) >> tile_log2;
+    return max(layout.piece_tokens(tiles << tile_log2, layout.piece_limit) >> tile_log2,
+               least_piece);
   }
 };
 
@@ -66,6 +85,7 @@ struct Piece {
   int slot;        ///< For its partial result, or -1 if it is the whole sequence.
   /// With cuts by length, the worker's run up to this piece. `slot` is then the run's first.
   PieceRun run;
+  bool is_solo;  ///< For one ring, whatever the size of its team.
 
   /// Keeps one of 2^count_log2 equal parts of the tiles. It may be empty.
   TK_DEVICE void narrow(int index, int count_log2, int tile_tokens) {
@@ -93,16 +113,20 @@ struct FinalLengths {
   }
 };
 
-/// The pieces of one share. A whole warp makes it.
+/// The pieces of one share, for a whole warp.
 template <class Lengths = FinalLengths>
 class Schedule {
  public:
-  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share)
-      : p_(p), plan_(plan), share_(share) {
+  /// All of a block comes here, and lends `sums`: an int of shared memory per thread. If that is
+  /// null, each warp searches alone. A share past the last has no pieces.
+  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share, int* sums)
+      : p_(p), plan_(plan), share_(min(share, plan.shares.value)) {
     if (plan.cut == Cut::kNever) {
       index_ = share, limit_ = 1;
+    } else if (p.batch == 1) {
+      cut_line(span_of(sequence(0)));
     } else {
-      find_first_sequence();
+      find_first_sequence(sums);
     }
   }
 
@@ -111,15 +135,17 @@ class Schedule {
       const Sequence s = sequence(index_);
       const int tiles = plan_.tiles_of(s), origin = s.first >> plan_.tile_log2;
       int begin = cursor_ - base_, end;
-      const bool found = plan_.cut == Cut::kByLength ? cut_by_length(tiles, begin, end, piece)
-                                                     : cut_by_share(tiles, begin, end, piece);
+      const bool found = __builtin_expect(plan_.cut == Cut::kByLength, 0)
+                             ? cut_by_length(tiles, begin, end, piece)
+                             : cut_by_share(tiles, begin, end, piece);
       if (end == tiles) {
-        ++index_, cursor_ = base_ += tiles + plan_.gap;
+        ++index_, cursor_ = base_ += plan_.span_of(tiles);
       } else {
         cursor_ = base_ + end;
       }
       if (!found) continue;
       piece.sequence = s;
+      piece.is_solo = tiles <= plan_.solo_tiles;
       piece.first = p_.first_seen(s);
       piece.begin = (origin + begin) << plan_.tile_log2;
       piece.end = (origin + end) << plan_.tile_log2;
@@ -145,42 +171,80 @@ class Schedule {
   }
 
  private:
+  // Up to this batch, a warp finds its share faster alone than with its block.
+  static constexpr int kMostForWarp = 256;
+
   TK_DEVICE Sequence plain_sequence(int i) const {
     return p_.sequence(i, Lengths::read(p_, i), p_.drafts, 0);
   }
   TK_DEVICE Sequence sequence(int i) const {
     return Lengths::are_plain(p_) ? plain_sequence(i) : p_.sequence(i);
   }
+  TK_DEVICE int span_of(const Sequence& s) const { return plan_.span_of(plan_.tiles_of(s)); }
 
   TK_DEVICE int count_tiles(int first, int stop) const {
-    int tiles = max(stop - first, 0) * plan_.gap;
+    int tiles = 0;
     if (Lengths::are_plain(p_)) {
 #pragma unroll 4
-      for (int i = first; i < stop; ++i) tiles += plan_.tiles_of(plain_sequence(i));
+      for (int i = first; i < stop; ++i) tiles += span_of(plain_sequence(i));
     } else {
 #pragma unroll 2
-      for (int i = first; i < stop; ++i) tiles += plan_.tiles_of(p_.sequence(i));
+      for (int i = first; i < stop; ++i) tiles += span_of(p_.sequence(i));
     }
     return tiles;
   }
 
+  // The tiles of this lane's run of the batch. Neighbouring threads of the block share a run, so
+  // that they read neighbouring lengths.
+  TK_DEVICE int count_in_block(int run, int* sums) const {
+    constexpr int kInFlight = 4;
+    const int warps = blockDim.x * blockDim.y * blockDim.z / kWarpSize, thread = thread_index();
+    const int first = thread / warps * run, stop = min(first + run, p_.batch);
+    int tiles = 0;
+    const auto add_up = [&](auto sequence_at) {
+      TK_NO_UNROLL
+      for (int i = first + thread % warps; i < stop; i += kInFlight * warps) {
+#pragma unroll
+        for (int k = 0; k < kInFlight; ++k) {
+          const int own = i + k * warps;
+          tiles += (own < stop) * span_of(sequence_at(min(own, stop - 1)));
+        }
+      }
+    };
+    if (Lengths::are_plain(p_)) {
+      add_up([&](int i) { return plain_sequence(i); });
+    } else {
+      add_up([&](int i) { return p_.sequence(i); });
+    }
+    sums[thread] = tiles;
+    __syncthreads();
+    tiles = 0;
+    TK_NO_UNROLL
+    for (int i = 0; i < warps; ++i) tiles += sums[lane_index() * warps + i];
+    __syncthreads();
+    return tiles;
+  }
+
+  TK_DEVICE void cut_line(int tiles) {
+    size_ = max(plan_.shares.divide(tiles + plan_.shares.value - 1), plan_.least_share);
+    cursor_ = share_ * size_, limit_ = cursor_ + size_;
+  }
+
   // A 32-way search: each lane adds up a run of sequences, and one run is searched again.
-  TK_DEVICE void find_first_sequence() {
+  TK_DEVICE void find_first_sequence(int* sums) {
     const int lane = lane_index();
     for (int count = p_.batch;;) {
       const int run = ceil_div(count, kWarpSize), stop = min((lane + 1) * run, count);
-      const int own = count_tiles(index_ + lane * run, index_ + stop);
+      const int own = __builtin_expect(sums && size_ == 0 && count > kMostForWarp, 0)
+                          ? count_in_block(run, sums)
+                          : count_tiles(index_ + lane * run, index_ + stop);
       int through = own;
 #pragma unroll
       for (int step = 1; step < kWarpSize; step *= 2) {
         const int before = __shfl_up_sync(kAllLanes, through, step);
         if (lane >= step) through += before;
       }
-      if (size_ == 0) {
-        const int total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
-        size_ = max(plan_.shares.divide(total + plan_.shares.value - 1), plan_.least_share);
-        cursor_ = share_ * size_, limit_ = cursor_ + size_;
-      }
+      if (size_ == 0) cut_line(__shfl_sync(kAllLanes, through, kWarpSize - 1));
       const int owner = __ffs(__ballot_sync(kAllLanes, base_ + through > cursor_)) - 1;
       if (owner < 0) {
         index_ = p_.batch;

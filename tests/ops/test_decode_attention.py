@@ -1,6 +1,8 @@
+import re
+
 import numpy as np
 import pytest
-from harness import ACTIVATIONS, assert_same_bits, call, fetch, full, normal, pick, verify
+from harness import ACTIVATIONS, assert_same_bits, call, explain, fetch, full, normal, pick, verify
 from paged import UNUSED_PAGE, paged, with_wide_table
 
 import tvm_kernels as tk
@@ -120,7 +122,7 @@ def test_batch_invariance(backend, dtype, rng):
 
 @pytest.mark.parametrize(
     ("dtype", "heads", "long"),
-    [("float16", 8, 16000), ("float32", 8, 5000), ("bfloat16", 1, 100000)],
+    [("float16", 8, 16000), ("float32", 8, 5000), ("bfloat16", 1, 100000), ("float32", 1, 70000)],
 )
 def test_batch_invariance_wherever_the_work_is_cut(backend, dtype, heads, long, rng):
     """Sequences that share their pages make batches so large that a worker holds many pieces, and
@@ -151,6 +153,27 @@ def test_batch_invariance_wherever_the_work_is_cut(backend, dtype, heads, long, 
         assert_same_bits(
             among, [np.concatenate(results)[order] for results in zip(*alone, strict=True)]
         )
+
+
+@pytest.mark.parametrize(
+    ("stored", "group"), [("float16", 4), ("float8_e4m3fn", 16), ("bfloat16", 64)]
+)
+def test_batch_invariance_of_short_sequences_among_long_ones(backend, stored, group, rng):
+    """On CUDA one ring takes a sequence of up to 128 tokens, and its whole team a longer one."""
+    dtype = "float16" if stored == "float16" else "bfloat16"
+    kinds = [0, 1, 17, 128, 129, 700, 4500]
+    q = normal(rng, (len(kinds), 2 * group, 64), dtype)
+    k, v, table, lengths = paged(rng, kinds, 2, 64, stored)
+    options = {"batch_invariant": True, "return_lse": True}
+    few = verify(backend, tk.decode_attention, q, k, v, table, lengths, **options)
+    for longest, batch in ((3, 1), (3, 600), (5, 300), (6, 300)):
+        order = np.r_[longest, rng.integers(0, longest + 1, batch - 1)]
+        arrays = (q[order], k, v, table[order, : -(-kinds[longest] // 16)], lengths[order])
+        many = call(backend, tk.decode_attention, *arrays, **options)
+        assert_same_bits(many, [result[order] for result in few])
+        if backend.device == "cuda":
+            ran = explain(backend, tk.decode_attention, *arrays, **options)
+            assert re.search("teams of [24],", ran) and ("merge by tree" in ran) == (longest == 6)
 
 
 @pytest.mark.parametrize(("heads", "mebibytes"), [((32, 8, 128), 64), ((128, 1, 512), 256)])
@@ -227,6 +250,65 @@ def test_65536_sequences(backend, rng):
     order = rng.permutation(65536) % 64
     o = call(backend, tk.decode_attention, q[order], k, v, table[order], lengths[order])
     _reference.Expected(expected.value[order], "float16", expected.slack[order]).check(o)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize(("batch", "group"), [(256, 4), (257, 4), (1500, 16), (9001, 4)])
+def test_large_uneven_batches(backend, dtype, is_ragged, batch, group, rng):
+    """On CUDA a block adds up more than 256 lengths together, and merges then share blocks."""
+    kinds = np.array([9000, 0, 2, 33, 64, 150])
+    q, (k, v, table, _) = normal(rng, (6, 2, group, 16), dtype), paged(rng, kinds, 1, 16, dtype)
+    indices = {"page_table": table, "seq_lens": kinds}
+    if is_ragged:
+        indices |= {"q_lens": np.array([2, 1, 1, 0, 2, 1]), "seq_starts": kinds // 3}
+    expected = _reference.decode_attention(q, k, v, **indices)
+    order = rng.integers(1, 6, batch)
+    order[[0, batch // 2, -1]] = 0
+    indices = {name: array[order] for name, array in indices.items()}
+    o = call(backend, tk.decode_attention, q[order], k, v, **indices)
+    _reference.Expected(expected.value[order], dtype, expected.slack[order]).check(o)
+    if backend.device == "cuda" and dtype == "bfloat16" and batch > 9000:
+        ran = explain(backend, tk.decode_attention, q[order], k, v, **indices)
+        blocks, rings, merges = re.search(r"grid (\d+), block 32x1x(\d).*grid (\d+)", ran).groups()
+        assert int(merges) < int(blocks) * int(rings) * 3 / 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("stored", "size"),
+    [
+        ("float16", 128),
+        ("bfloat16", 56),
+        ("int8", 48),
+        ("float8_e4m3fn", 256),
+        ("float8_e4m3fn", 72),
+    ],
+)
+@pytest.mark.parametrize("page_size", [None, 1, 8, 16, 48])
+def test_copies_follow_the_pages(get_host, stored, size, page_size, rng):
+    host, starts = get_host("torch-cuda"), np.array([19, 0])
+    cache = paged(rng, [700, 21], 2, size, stored, page_size, starts=starts)
+    regular = "regular copies by token" if page_size in (1, 8) else "regular copies"
+    options = {"k_scale": 1 / 64 if stored == "int8" else 1.0, "seq_starts": starts}
+    for group in (4, 16, 64):  # Rings of 1, 2 and 4 warps.
+        q = normal(rng, (2, 2 * group, size), "bfloat16" if stored == "bfloat16" else "float16")
+        verify(host, tk.decode_attention, q, *cache, **options)
+        ran = explain(host, tk.decode_attention, q, *cache, **options)
+        assert f", {'8-byte copies' if size == 72 else regular}," in ran
+
+
+@pytest.mark.gpu
+def test_8_byte_copies_from_caches_of_different_strides(get_host, rng):
+    host = get_host("torch-cuda")
+    q, (k, v, *rest) = normal(rng, (2, 8, 72), "float16"), paged(rng, [300, 21], 2, 72, "int8")
+    view = host.put(np.concatenate([v, v], axis=-1))[..., :72]
+    ran = explain(host, tk.decode_attention, q, k, view, *rest, k_scale=1 / 64)
+    assert ", irregular 8-byte copies," in ran
+    assert_same_bits(
+        call(host, tk.decode_attention, q, k, view, *rest, k_scale=1 / 64),
+        verify(host, tk.decode_attention, q, k, v, *rest, k_scale=1 / 64),
+    )
 
 
 BAD_SEQUENCES = {

@@ -33,16 +33,38 @@ void run_float32(const Params& p, const Launcher& launcher) {
 RingPlan plan_ring(const Params& p) {
   const Cache4d &k = p.kv.k, &v = p.kv.v;
   // Without a page table a sequence is one page, in which any run will do.
-  RingPlan plan{.run_log2 = std::countr_zero(16u | (p.page_table ? p.kv.page_size.value : 0))};
+  RingPlan plan{
+      .run_log2 = std::countr_zero(1u << kLongRunLog2 | (p.page_table ? p.kv.page_size.value : 0)),
+      .row_bytes = p.kv.head_size * p.kv.element_size,
+      .to_values = v.data - k.data};
   const auto allows = [&](int bytes) {
-    return k.is_aligned(bytes) && v.is_aligned(bytes) &&
-           p.kv.head_size * p.kv.element_size % bytes == 0;
+    return k.is_aligned(bytes) && v.is_aligned(bytes) && plan.row_bytes % bytes == 0;
   };
   plan.copy_bytes = allows(16) ? 16 : allows(8) ? 8 : 1;
-  plan.is_regular = plan.copy_bytes == 16 && k.page_stride == v.page_stride &&
-                    k.token_stride == v.token_stride && k.head_stride == v.head_stride &&
-                    std::abs(k.token_stride) << plan.run_log2 < INT32_MAX / 2;
+  const bool is_regular = plan.copy_bytes >= 8 * p.kv.element_size &&
+                          k.page_stride == v.page_stride && k.token_stride == v.token_stride &&
+                          k.head_stride == v.head_stride &&
+                          std::abs(k.token_stride) << plan.run_log2 < INT32_MAX / 2;
+  plan.copies = !is_regular                     ? Copies::kAny
+                : plan.copy_bytes == 8          ? Copies::kHalves
+                : plan.run_log2 == kLongRunLog2 ? Copies::kByRun
+                                                : Copies::kByToken;
   return plan;
+}
+
+const char* name_of_copies(const RingPlan& plan) {
+  switch (plan.copies) {
+    case Copies::kByRun:
+      return "regular copies";
+    case Copies::kByToken:
+      return "regular copies by token";
+    case Copies::kHalves:
+      return "8-byte copies";
+    default:
+      return plan.copy_bytes == 16  ? "irregular copies"
+             : plan.copy_bytes == 8 ? "irregular 8-byte copies"
+                                    : "unaligned copies";
+  }
 }
 
 TensorCoreKernel select_kernel(DType dtype, int head_size, int row_tiles) {
@@ -78,12 +100,8 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                           .threads_z = grid.rings};
   const auto variant = [&] {
     return concat("tensor_core<", name_of(p.kv.dtype), ", ", ring.head_size, ", ",
-                  8 * ring.row_tiles, " rows>, ",
-                  plan.ring.is_regular         ? "regular"
-                  : plan.ring.copy_bytes == 16 ? "irregular"
-                  : plan.ring.copy_bytes == 8  ? "8-byte"
-                                               : "unaligned",
-                  " copies, teams of ", shape.cluster << grid.team.rings_log2);
+                  8 * ring.row_tiles, " rows>, ", name_of_copies(plan.ring), ", teams of ",
+                  shape.cluster << grid.team.rings_log2);
   };
   launcher.launch(select_kernel(p.kv.dtype, ring.head_size, ring.row_tiles), shape, variant, p,
                   plan);

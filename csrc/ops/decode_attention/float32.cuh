@@ -24,14 +24,15 @@ static __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
                    const __grid_constant__ SchedulePlan plan, int share_blocks) {
   constexpr int kVectors = 2;
   __shared__ Array<float, 8> queries[kFloat32Warps][kVectors * kWarpSize];
+  __shared__ int sums[kFloat32Warps * kWarpSize];
   const int lane = lane_index(), block = blockIdx.x % share_blocks;
   const int slot_row = block * kFloat32Warps + threadIdx.y;
   const int head = slot_row / p.rows, row = slot_row % p.rows, draft = p.draft_of(row);
   wait_for_previous_kernel();
   release_next_kernel();
-  if (head >= p.kv.heads) return;
 
-  Schedule schedule(p, plan, blockIdx.x / share_blocks);
+  Schedule schedule(p, plan, blockIdx.x / share_blocks, sums);
+  if (head >= p.kv.heads) return;
   for (Piece piece; schedule.next(piece);) {
     const Sequence& s = piece.sequence;
     const bool is_token = draft < s.drafts;

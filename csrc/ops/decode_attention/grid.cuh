@@ -90,9 +90,14 @@ inline Grid plan_shares(const AttentionParams& p, const RingShape& ring, const D
     return int64_t(p.batch) * ring.units <= pieces * teams && teams % ring.units <= teams / 8 &&
            p.capacity >= 2 * ring.tile_tokens << log2;
   };
-  // A team's size changes the bits.
-  int rings_log2 = p.batch_invariant ? 0 : floor_log2(most_rings);
-  while (rings_log2 > 0 && !suits(rings_log2)) --rings_log2;
+  int rings_log2 = floor_log2(most_rings);
+  if (p.batch_invariant) {
+    // A team's size changes the bits, so it cannot follow the batch. Smaller teams would leave more
+    // partial results, and a larger one would have its multiprocessor idle between pieces.
+    rings_log2 = std::min(rings_log2, 2);
+  } else {
+    while (rings_log2 > 0 && !suits(rings_log2)) --rings_log2;
+  }
   const int shares = align_shares(std::max(teams_of(rings_log2) / ring.units, 1), p.batch);
   const SchedulePlan schedule = SchedulePlan::of(p, shares, ring.tile_tokens, rings_log2);
   const int teams = schedule.shares.value * ring.units;

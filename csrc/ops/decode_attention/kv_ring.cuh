@@ -15,17 +15,32 @@ constexpr int tile_tokens(int row_bytes) { return row_bytes <= 128 ? 32 : 16; }
 /// Two stages leave gaps in the stream. Beyond three, more rings serve better than longer ones.
 constexpr int kStages = 3;
 
+/// The longest run of PageWindow, which every tile holds whole.
+constexpr int kLongRunLog2 = 4;
+
+/// How a ring finds what to copy. All but kAny need the same strides in K and V, and a run within
+/// 2^31 bytes.
+enum class Copies {
+  kByRun,    ///< 16 bytes at a time, in long runs.
+  kByToken,  ///< The same, for shorter runs.
+  kHalves,   ///< 8 bytes at a time, of an 8-bit cache.
+  kAny,
+};
+
 struct RingPlan {
-  int run_log2;     ///< As for PageWindow.
-  int copy_bytes;   ///< The most that alignment allows: 16, 8 or 1.
-  bool is_regular;  ///< Copies of 16, the same strides in K and V, and a run within 2^31 bytes.
+  int run_log2;    ///< As for PageWindow.
+  int copy_bytes;  ///< The most that alignment allows: 16, 8 or 1.
+  Copies copies;
+  int row_bytes;      ///< Of a head, without padding.
+  int64_t to_values;  ///< The bytes from K to V.
 };
 
 /// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys
 /// that are not to be read, and columns past the head size, become zeros.
-template <int kRowBytes>
+template <class T, int kHeadSize>
 class KvRing {
  public:
+  static constexpr int kRowBytes = kHeadSize * sizeof(T);
   static constexpr int kTokens = tile_tokens(kRowBytes);
   static constexpr int kTileBytes = kTokens * kRowBytes, kStageBytes = 2 * kTileBytes;
 
@@ -55,6 +70,9 @@ class KvRing {
         chunk_(lane_index() % kLanesPerToken),
         write_address_(memory + offset_of(token_, chunk_)),
         read_address_(memory + offset_of(lane_index() % 16, lane_index() / 16)),
+        value_address_(sizeof(T) == 1 ? read_address_
+                                      : memory + offset_of(lane_index() / 16 * 8 + lane_index() % 8,
+                                                           lane_index() / 8 % 2)),
         next_key_(piece.begin) {}
 
   TK_DEVICE void start() {
@@ -70,7 +88,7 @@ class KvRing {
     wait_for_copies<kStages - 2>();
     sync();
     fill();
-    k = {read_address_ + stage_offset_}, v = {k.lane_address + kTileBytes};
+    k = {read_address_ + stage_offset_}, v = {value_address_ + stage_offset_ + kTileBytes};
   }
 
   TK_DEVICE bool met_bad_page() const { return window_.met_bad_page(); }
@@ -91,7 +109,7 @@ class KvRing {
 
   // What is to be read of a key's row, from this lane's chunk on. It may be negative.
   TK_DEVICE int bytes_of(int key) const {
-    return window_.holds(key) ? p_.kv.head_size * p_.kv.element_size - 16 * chunk_ : -kRowBytes;
+    return window_.holds(key) ? plan_.row_bytes - 16 * chunk_ : -kRowBytes;
   }
 
   TK_DEVICE void fill() {
@@ -100,8 +118,12 @@ class KvRing {
         window_.move_on();
         run_address_ = uint64(p_.kv.k.address(window_.own().page, window_.own().token, head_));
       }
-      if (__builtin_expect(plan_.is_regular, 1)) {
-        copy_regular();
+      if (__builtin_expect(plan_.copies == Copies::kByRun, 1)) {
+        copy_regular<Copies::kByRun>();
+      } else if (plan_.copies == Copies::kByToken) {
+        copy_regular<Copies::kByToken>();
+      } else if (sizeof(T) == 1 && plan_.copies == Copies::kHalves) {
+        copy_regular<Copies::kHalves>();
       } else {
         copy_any();
       }
@@ -111,24 +133,31 @@ class KvRing {
     stage_offset_ = stage_offset_ == (kStages - 1) * kStageBytes ? 0 : stage_offset_ + kStageBytes;
   }
 
+  template <Copies kCopies>
   TK_DEVICE void copy_regular() const {
-    const int64_t to_values = p_.kv.v.data - p_.kv.k.data;
-    const auto copy_steps = [&](int first, int last) {
+    constexpr int kSteps = kTokens / kStep;
+    constexpr int kRunSteps = kCopies == Copies::kByRun ? (1 << kLongRunLog2) / kStep : 1;
+    if (kCopies == Copies::kByRun) __builtin_assume(plan_.run_log2 == kLongRunLog2);
+    const int stride = p_.kv.k.token_stride;
+    const char* run;
 #pragma unroll
-      for (int step = first; step < last; ++step) {
-        const int token = token_ + step * kStep, key = next_key_ + token;
-        const int offset = window_.in_run(token) * int(p_.kv.k.token_stride) + 16 * chunk_;
-        const char* k = reinterpret_cast<const char*>(
-                            __shfl_sync(kAllLanes, run_address_, window_.lane_of(key))) +
-                        offset;
-        copy_lines(target_of(step), k, bytes_of(key));
-        copy_lines(target_of(step) + kTileBytes, k + to_values, bytes_of(key));
+    for (int step = 0; step < kSteps; ++step) {
+      if ((step == kSteps / 4 || step == kSteps / 2) && step == steps_) break;
+      const int token = token_ + step * kStep, key = next_key_ + token;
+      if (step % kRunSteps == 0) {
+        run = reinterpret_cast<const char*>(
+                  __shfl_sync(kAllLanes, run_address_, window_.lane_of(key))) +
+              (window_.in_run(token) * stride + 16 * chunk_);
       }
-    };
-    constexpr int kQuarter = kTokens / kStep / 4;
-    if (blockDim.y == 1) return copy_steps(0, 4 * kQuarter);
-    copy_steps(0, kQuarter);
-    if (blockDim.y == 2) copy_steps(kQuarter, 2 * kQuarter);
+      const char* k = run + int64_t(step % kRunSteps * kStep) * stride;
+      if constexpr (kCopies == Copies::kHalves) {
+        copy_halves(target_of(step), k, bytes_of(key));
+        copy_halves(target_of(step) + kTileBytes, k + plan_.to_values, bytes_of(key));
+      } else {
+        copy_lines(target_of(step), k, bytes_of(key));
+        copy_lines(target_of(step) + kTileBytes, k + plan_.to_values, bytes_of(key));
+      }
+    }
   }
 
   TK_DEVICE void copy_any() const {
@@ -181,7 +210,8 @@ class KvRing {
   const int head_, steps_;
   const int token_, chunk_;  // This lane's, in its warp's first step.
   const uint32 write_address_, read_address_;
-  uint64 run_address_;  // In K, of this lane's run in the window.
+  const uint32 value_address_;  // Transposing 16-bit values swaps the middle two matrices.
+  uint64 run_address_;          // In K, of this lane's run in the window.
   int next_key_;
   int stage_offset_ = 0;  // Of the stage to fill next, which is also the oldest.
 };

@@ -36,6 +36,15 @@ struct GuessedLengths {
   }
 };
 
+/// Starts on a warp's `count` query rows of a guessed piece, at most 16.
+TK_DEVICE void prefetch_queries(const AttentionParams& p, const Piece& piece, int head,
+                                int first_row, int count) {
+  const int row = first_row + lane_index() % count, lanes = kWarpSize / count;
+  if (row < p.rows)
+    prefetch_l2(p.row_of(p.q, piece.sequence.index, head, row)
+                    .address(lane_index() / count * p.kv.head_size / lanes));
+}
+
 /// Starts on the first `count` keys and values of a guessed piece, with the warps of its ring. They
 /// keep memory busy through the end of the kernel before and the set-up of this one.
 TK_DEVICE void prefetch_keys(const AttentionParams& p, const Piece& piece, int head, int count) {

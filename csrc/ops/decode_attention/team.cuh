@@ -36,16 +36,30 @@ template <int kHeadSize>
 class Team {
  public:
   /// `memory` is the block's. A team in a cluster finishes exactly one piece.
-  TK_DEVICE Team(const TeamPlan& plan, char* memory) : plan_(plan), memory_(memory) {}
+  TK_DEVICE Team(const TeamPlan& plan, char* memory)
+      : plan_(plan), memory_(memory), rings_log2_(plan.rings_log2) {}
+
+  /// Those who work on a piece: this team, or this ring as a team of its own.
+  TK_DEVICE Team on(const Piece& piece) const {
+    Team team = *this;
+    if (piece.is_solo) team.rings_log2_ = 0;
+    return team;
+  }
+  /// Whether this ring is among them. The rings take solo sequences in turn.
+  TK_DEVICE bool takes(const Piece& piece) const {
+    return !piece.is_solo || (piece.sequence.index & (1 << rings_log2_) - 1) == ring_in_block();
+  }
 
   /// The first teams, which alone have work when sequences are short, lie in different blocks.
   TK_DEVICE int index() const {
-    return (threadIdx.z >> plan_.rings_log2) * gridDim.x + (blockIdx.x >> plan_.blocks_log2);
+    return (threadIdx.z >> rings_log2_) * gridDim.x + (blockIdx.x >> plan_.blocks_log2);
   }
-  TK_DEVICE int rings_log2() const { return plan_.rings_log2 + plan_.blocks_log2; }
-  /// This ring's number in the team.
-  TK_DEVICE int ring() const { return rank() << plan_.rings_log2 | ring_in_block(); }
-  /// Where it keeps its stages, and then leaves its rows for `finish`.
+  /// Keeps this ring's part of a piece.
+  TK_DEVICE void narrow(Piece& piece, int tile_tokens) const {
+    piece.narrow(rank() << rings_log2_ | ring_in_block(), rings_log2_ + plan_.blocks_log2,
+                 tile_tokens);
+  }
+  /// Where this ring keeps its stages, and then leaves its rows for `finish`.
   TK_DEVICE char* ring_memory() const { return memory_ + threadIdx.z * plan_.ring_bytes; }
 
   TK_DEVICE void open(const Unit& unit) const {
@@ -68,7 +82,8 @@ class Team {
     for (int vector = thread() << plan_.blocks_log2 | rank(); vector < vectors;
          vector += threads() << plan_.blocks_log2) {
       const int row = unit.first_row + vector / kRowVectors, column = vector % kRowVectors * 8;
-      const Attended result = merge(plan_.blocks_log2 > 0 ? received(vector) : staged(vector));
+      const Parts parts = plan_.blocks_log2 > 0 ? received(vector) : staged(vector);
+      const Attended result = parts.count == 1 ? only(parts) : merge(parts);
       if (column < p.kv.head_size) store_result(p, piece, unit.head, row, column, result);
     }
     sync();
@@ -84,22 +99,22 @@ class Team {
   };
 
   TK_DEVICE int rank() const { return blockIdx.x & (1 << plan_.blocks_log2) - 1; }
-  TK_DEVICE int ring_in_block() const { return threadIdx.z & (1 << plan_.rings_log2) - 1; }
+  TK_DEVICE int ring_in_block() const { return threadIdx.z & (1 << rings_log2_) - 1; }
   TK_DEVICE int thread() const {
     return (ring_in_block() * blockDim.y + threadIdx.y) * kWarpSize + threadIdx.x;
   }
-  TK_DEVICE int threads() const { return blockDim.y * kWarpSize << plan_.rings_log2; }
+  TK_DEVICE int threads() const { return blockDim.y * kWarpSize << rings_log2_; }
 
-  // The rings have the first eight barriers.
+  // The rings have the first eight barriers, and one that is alone needs no other.
   TK_DEVICE void sync() const {
-    sync_warps(8 + (threadIdx.z >> plan_.rings_log2), threads() / kWarpSize);
+    sync_warps((rings_log2_ > 0 ? 8 : 0) + (threadIdx.z >> rings_log2_), threads() / kWarpSize);
   }
 
   TK_DEVICE Parts staged(int vector) const {
     float* row = reinterpret_cast<float*>(ring_memory() - ring_in_block() * plan_.ring_bytes) +
                  vector / kRowVectors * staged_row_floats(kHeadSize);
     return {row + vector % kRowVectors * 8, row + kHeadSize, plan_.ring_bytes / 4,
-            1 << plan_.rings_log2};
+            1 << rings_log2_};
   }
 
   TK_DEVICE char* inbox() const { return memory_ + blockDim.z * plan_.ring_bytes; }
@@ -109,6 +124,14 @@ class Team {
     const int blocks = 1 << plan_.blocks_log2;
     auto* first = reinterpret_cast<float*>(inbox() + (1 + (vector & -blocks)) * kInboxEntryBytes);
     return {first, first + 8, kInboxEntryBytes / 4, blocks};
+  }
+
+  // What `merge` would make of one part.
+  TK_DEVICE static Attended only(const Parts& parts) {
+    const auto values = load_shared<float, 8>(shared_address(parts.values));
+    const float lse = *parts.lse, fault = lse - lse;  // 0 or NaN.
+    if (lse == -INFINITY) return {{}, lse};
+    return {map(values, [&](float v) { return v + fault; }), lse + fault};
   }
 
   TK_DEVICE static Attended merge(const Parts& parts) {
@@ -150,6 +173,7 @@ class Team {
 
   const TeamPlan& plan_;
   char* const memory_;
+  int rings_log2_;  // In this block.
 };
 
 }  // namespace tvm_kernels::cuda

@@ -32,7 +32,7 @@ struct TensorCorePlan {
 template <class T, int kHeadSize, int kRowTiles>
 class WarpAttention {
  public:
-  using Ring = KvRing<kHeadSize * sizeof(T)>;
+  using Ring = KvRing<T, kHeadSize>;
 
   TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row,
                           bool has_aligned_queries)
@@ -77,7 +77,7 @@ class WarpAttention {
     for (int j = 0; j < 2 * kRowTiles; ++j) {
       float* target = rows + Output::column(j) * staged_row_floats(kHeadSize);
       const float lse = is_invalid                                 ? NAN
-                        : is_token(first_row_ + Output::column(j)) ? reference_[j] + log2f(sum[j])
+                        : is_token(first_row_ + Output::column(j)) ? reference_[j] + __log2f(sum[j])
                                                                    : -INFINITY;
       if (lane_index() < 4) target[kHeadSize] = lse;
       const float inverse = fast_reciprocal(rounded_sum_.at(0, j));
@@ -167,7 +167,7 @@ class WarpAttention {
                                       : FragmentA{{a[0], b[0], a[1], b[1]}});
         }
       } else {
-        f(i, kTransposed ? FragmentA{{m[0], m[2], m[1], m[3]}} : m);
+        f(i, m);
       }
     }
   }
@@ -277,20 +277,22 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const Unit unit{head, first_row, min(unit_rows, p.rows - first_row)};
   const int warp_row = threadIdx.y * 8 * kRowTiles;
   prefetch_indices(p);
-  if (share >= plan.schedule.shares.value) return;
   team.open(unit);
   if (plan.guessed_keys > 0) {
-    if (Piece piece; Schedule<GuessedLengths>(p, plan.schedule, share).next(piece)) {
-      piece.narrow(team.ring(), team.rings_log2(), Ring::kTokens);
+    if (Piece piece; Schedule<GuessedLengths>(p, plan.schedule, share, nullptr).next(piece) &&
+                     team.takes(piece)) {
+      team.on(piece).narrow(piece, Ring::kTokens);
+      prefetch_queries(p, piece, head, first_row + warp_row, 8 * kRowTiles);
       prefetch_keys(p, piece, head, plan.guessed_keys);
     }
   }
   wait_for_previous_kernel();
   release_next_kernel();
 
-  Schedule schedule(p, plan.schedule, share);
+  Schedule schedule(p, plan.schedule, share, reinterpret_cast<int*>(memory));
   for (Piece piece; schedule.next(piece);) {
-    piece.narrow(team.ring(), team.rings_log2(), Ring::kTokens);
+    if (!team.takes(piece)) continue;
+    team.on(piece).narrow(piece, Ring::kTokens);
     Ring ring(p, plan.ring, piece, head, shared_address(team.ring_memory()));
     Attention attention(p, piece, head, first_row + warp_row, plan.has_aligned_queries);
     ring.start();
@@ -305,7 +307,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     attention.stage(
         reinterpret_cast<float*>(team.ring_memory()) + warp_row * staged_row_floats(kHeadSize),
         ring.met_bad_page() || !piece.sequence.is_valid);
-    team.finish(p, piece, unit);
+    team.on(piece).finish(p, piece, unit);
   }
 }
 
