@@ -66,13 +66,14 @@ struct Gather {
 
  private:
   TK_DEVICE Attended join_round(int first, int slot_row, int column) const {
-    Array<int, 4> slots;
+    SlotVector places[4];
 #pragma unroll
-    for (int k = 0; k < 4; ++k) slots[k] = job.runs.slot_at(p.layout, job.sequence, first + k);
+    for (int k = 0; k < 4; ++k)
+      places[k] = {p, job.runs.slot_at(p.layout, job.sequence, first + k), slot_row, column};
     wait_for_previous_kernel();
     Attended parts[4];
 #pragma unroll
-    for (int k = 0; k < 4; ++k) parts[k] = load_result(p, slots[k], slot_row, column);
+    for (int k = 0; k < 4; ++k) parts[k] = places[k].read();
     Attended own = join(join(parts[0], parts[1]), join(parts[2], parts[3]));
     TK_NO_UNROLL
     for (int step = warp_vectors(); step < kWarpSize; step *= 2) {

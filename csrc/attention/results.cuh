@@ -78,13 +78,28 @@ TK_DEVICE Attended join(const Attended& a, const Attended& b) {
   return both;
 }
 
-/// The result in a slot, or an empty one for slot -1. The loads bypass L1: a line there would also
-/// hold other workers' results as they once were, and a merge that started early could find it.
-TK_DEVICE Attended load_result(const AttentionParams& p, int slot, int slot_row, int column) {
-  if (slot < 0) return {{}, -INFINITY};
-  return {load<8, Cache::kL2Only>(p.layout.output(p.scratch, slot, slot_row) + column),
-          load<1, Cache::kL2Only>(p.layout.lse(p.scratch, slot, slot_row))[0]};
-}
+/// Eight outputs' place in a slot, or none for slot -1. It can be found before they are there.
+class SlotVector {
+ public:
+  SlotVector() = default;
+  TK_DEVICE SlotVector(const AttentionParams& p, int slot, int slot_row, int column) {
+    if (slot < 0) return;
+    values_ = p.layout.output(p.scratch, slot, slot_row) + column;
+    lse_ = p.layout.lse(p.scratch, slot, slot_row);
+  }
+
+  /// Empty for no slot. The loads bypass L1: a line there would also hold other workers' results as
+  /// they once were, and a merge that started early could find it.
+  TK_DEVICE Attended read() const {
+    Attended result{{}, -INFINITY};
+    if (values_) result.values = load<8, Cache::kL2Only>(values_);
+    if (lse_) result.lse = load<1, Cache::kL2Only>(lse_)[0];
+    return result;
+  }
+
+ private:
+  const float *values_ = nullptr, *lse_ = nullptr;
+};
 
 /// Eight outputs' place in the result. Finding it does not need their values.
 class FinalVector {
@@ -135,7 +150,7 @@ TK_DEVICE int join_run(const AttentionParams& p, const Piece& piece, int slot_ro
   TK_NO_UNROLL
   for (; run.joins_at(start); start = run.sibling(start)) {
     const int slot = piece.slot + run.slot(p.layout, run.sibling(start), start);
-    result = join(load_result(p, slot, slot_row, column), result);
+    result = join(SlotVector(p, slot, slot_row, column).read(), result);
   }
   return start == 0 && run.ends_sequence ? -1 : piece.slot + run.slot(p.layout, start, run.stop);
 }
