@@ -50,12 +50,11 @@ TK_DEVICE float largest_magnitude(const Array<float, N>& values) {
   return fold(map(values, [](float value) { return fabsf(value); }), Max{});
 }
 
-/// Finds and stores the scale of the group that this vector is in. The whole warp calls it.
+/// Finds and stores the scale of the group that this vector of N is in. The whole warp calls it.
 template <int N>
-TK_DEVICE float group_scale(const Quantizer& q, float bound, const Row& scales,
-                            const Array<float, N>& z, int64_t column, bool inside) {
-  const float scale =
-      scale_for(bounded(warp_max(largest_magnitude(z), q.group_size / N), bound), q.dtype);
+TK_DEVICE float group_scale(const Quantizer& q, float bound, const Row& scales, float largest,
+                            int64_t column, bool inside) {
+  const float scale = scale_for(bounded(warp_max(largest, q.group_size / N), bound), q.dtype);
   if (inside && (column & (q.group_size - 1)) == 0) {
     store_float(scales, column >> (__ffs(q.group_size) - 1), scale);
   }

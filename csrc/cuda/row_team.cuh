@@ -76,8 +76,7 @@ struct RowPlan {
   int cluster_log2;
   int prefetching_blocks;
   int rows_ahead;     ///< How far ahead of its own row a team fetches one into L2, or 0.
-  int stages;         ///< Of staged_rows.cuh, per team.
-  int stages_offset;  ///< In shared memory, after what the sums need.
+  int stages_offset;  ///< Of staged_rows.cuh, in shared memory: after what the sums need.
 
   TK_INLINE int cluster() const { return 1 << cluster_log2; }
   TK_INLINE int warps_per_row() const { return unsigned(threads) / kWarpSize << cluster_log2; }

@@ -1,6 +1,6 @@
-// Contiguous rows of any alignment and width, which reach a ResidentTeam through shared memory.
-// Global memory moves in the aligned chunks that a row has, and shared memory can be read from any
-// byte, which makes up the difference. No byte outside a row is touched.
+// Contiguous 16-bit rows of any alignment and width, which reach a ResidentTeam through shared
+// memory. Global memory moves in the aligned chunks that a row has, and shared memory can be read
+// from any byte, which makes up the difference. No byte outside a row is touched.
 #pragma once
 
 #include <tvm_kernels/device/async_copy.cuh>
@@ -11,9 +11,9 @@
 
 namespace tvm_kernels::cuda {
 
-/// The access of row_access.cuh beside a Stage, with the dtypes of Aligned. It stores to the
-/// stage's rows, and loads weights and the like from memory. Those are mostly aligned, so all but
-/// their last vector can be fetched. Elements past the width load as zero.
+/// A Packed access beside a Stage. It stores to the stage's rows, and loads a weight of its own
+/// dtype from memory. That is mostly aligned, so all but its last vector can be fetched. Elements
+/// past the width load as zero.
 template <class Aligned>
 struct Staged : Aligned {
   using Aligned::kSize;
@@ -22,49 +22,27 @@ struct Staged : Aligned {
   int width;
 
   TK_DEVICE bool can_fetch(const Row& row, int column) const {
-    return column < (Aligned::can_fetch(row) ? aligned_width(row) : 0);
+    return column < (uint32(uintptr_t(row.data)) % sizeof(Raw) == 0 ? width & -kSize : 0);
   }
   TK_DEVICE Floats load(const Row& row, int column) const {
-    if (column < aligned_width(row)) return Aligned::load(row, column);
-    return load_elements(row.address(column), row.dtype, width - column);
+    return load_elements(reinterpret_cast<const uint16*>(row.data) + column, width - column);
   }
   TK_DEVICE static void put(const Row& row, int column, const Raw& raw) {
-    if (Aligned::dtype_of(row) == DType::kFloat32 || kSize == 8) {
-      store_shared(shared_address(Aligned::address(row, column)), raw);
-    } else {
-      store_shared(shared_address(row.data + 2 * column), Array<uint32, 2>{{raw[0], raw[1]}});
-    }
+    store_shared(shared_address(Aligned::address(row, column)), raw);
   }
   TK_DEVICE static void store(const Row& row, int column, const Floats& values) {
     put(row, column, Aligned::narrow(values, row.dtype));
   }
-  TK_DEVICE static void store_bytes(const Row& row, int column, const Bytes<kSize>& bytes) {
-    store_shared(shared_address(row.data + column), bytes);
-  }
-  TK_DEVICE Floats within_row(const Floats& values, int column) const {
-    return Strided{width}.within_row(values, column);
-  }
 
  private:
-  // The columns in aligned vectors.
-  TK_DEVICE int aligned_width(const Row& row) const {
-    const int mask = kSize == 8 || row.dtype == DType::kFloat32 ? 15 : 7;
-    return ((uint32(uintptr_t(row.data)) & mask) == 0) & (row.step != 0) ? width & -kSize : 0;
-  }
-
   // Out of line, as a kernel has many loads and few threads come here.
-  __device__ __noinline__ static Floats load_elements(const char* source, DType dtype, int count) {
-    Floats values;
-    with_float_type(dtype, [&]<class T>(Tag<T>) {
-      using Bits = std::conditional_t<sizeof(T) == 2, uint16, uint32>;
-      Array<Bits, kSize> bits{};
+  __device__ __noinline__ static Floats load_elements(const uint16* source, int count) {
+    Array<uint16, kSize> bits{};
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        if (i < count) bits[i] = device::load<1>(reinterpret_cast<const Bits*>(source) + i)[0];
-      }
-      values = cast<float>(bit_cast<Array<T, kSize>>(bits));
-    });
-    return values;
+    for (int i = 0; i < kSize; ++i) {
+      if (i < count) bits[i] = device::load<1>(source + i)[0];
+    }
+    return Aligned::widen(bit_cast<Raw>(bits), Aligned::kDType);
   }
 };
 
@@ -133,8 +111,7 @@ class Stage {
   TK_DEVICE Row in_place_of(const Row& row) const {
     return {memory_ - first_ * int(row.step), row.step, row.dtype};
   }
-  /// Copies that to `row`, once the team has stored all of it. Its ends move as Units.
-  template <class Unit>
+  /// Copies that to `row`, once the team has stored all of it.
   TK_DEVICE void copy_to(const Row& row) const {
     const Span to = span(row);
     const uint32 start = shared_address(memory_);
@@ -145,9 +122,10 @@ class Stage {
     });
     const int whole = to.tail - to.head;
     TK_NO_UNROLL
-    for (int i = threadIdx.x * sizeof(Unit); i < to.bytes - whole; i += blockDim.x * sizeof(Unit)) {
+    for (int i = threadIdx.x * sizeof(uint16); i < to.bytes - whole;
+         i += blockDim.x * sizeof(uint16)) {
       const int at = i < to.head ? i : i + whole;
-      store(reinterpret_cast<Unit*>(to.data + at), load_shared<Unit, 1>(start + at));
+      store(reinterpret_cast<uint16*>(to.data + at), load_shared<uint16, 1>(start + at));
     }
   }
 

@@ -2,6 +2,7 @@
 #include <optional>
 
 #include "ops/norm/resident.cuh"
+#include "ops/norm/streaming.h"
 #include "ops/norm/transposed.cuh"
 #include "ops/norm/walking.cuh"
 
@@ -24,24 +25,31 @@ bool has_one_16_bit_dtype(const Params& p) {
          all_suit(p.result_dtype, p.gate, p.weight, p.bias, p.multiplier, p.shift);
 }
 
+bool neighbours_share_operands(const Params& p) {
+  return (p.weight.stride[0] | p.bias.stride[0] | p.multiplier.stride[0] | p.shift.stride[0]) == 0;
+}
+
 // Twice the times that one vector per thread would fill the device.
 int64_t half_waves(const Params& p, int64_t row_vectors, const Device& device) {
   return 2 * p.rows.count * row_vectors / device.resident_threads();
 }
 
 int vectors_per_thread(const Params& p, int elements, const Device& device) {
-  if (has_only_two_vectors(p.family)) return 2;
   const int64_t row_vectors = p.rows.width / elements;
   // A small call is decided by one thread's latency, and a large one by the bytes in flight.
   const int64_t waves = half_waves(p, row_vectors, device);
   int vectors = waves == 0 ? 1 : waves < 8 || p.addend ? 2 : 4;
   while (vectors < 4 && row_vectors > vectors * 512) vectors *= 2;
   // Blocks start too slowly to move less than about 4 KB each, and only teams of a warp share one.
-  if (waves > 0 && !p.addend && row_vectors <= 4 * kWarpSize)
+  // Such a team also needs no barrier, which counts where a row has three reductions.
+  const bool is_longest = p.family == NormFamily::kModulatedQuantized;
+  if (waves > 0 && (!p.addend || is_longest) && row_vectors <= 4 * kWarpSize)
     vectors = row_vectors > 2 * kWarpSize ? 4 : 2;
   // A load should cover a cache line, or half of one if there is no other, and a group should
   // leave no thread idle.
-  return row_vectors < 2 * std::max(p.addend ? 8 : 4, p.quant.group_size / elements) ? 1 : vectors;
+  if (row_vectors < 2 * std::max(p.addend ? 8 : 4, p.quant.group_size / elements)) vectors = 1;
+  // One would cost build time, for calls that are rarely small.
+  return std::max(vectors, is_longest ? 2 : 1);
 }
 
 std::optional<RowPlan> plan_resident(const Params& p, int elements, int vectors, int least_threads,
@@ -69,6 +77,16 @@ std::string family_name(const Params& p) {
   return concat(p.addend ? "add+" : "", kNames[int(p.family)]);
 }
 
+// The resident kernel for any options is bound by its instructions where it moves few bytes for
+// each element. The streaming kernel has fewer, if it can spread its set-up over many rows.
+bool streams_faster(const Params& p, bool packed, const Device& device) {
+  constexpr int kLeastElementsPerThread = 32;
+  const bool is_light = p.family == NormFamily::kPlain && (packed || p.x.dtype == DType::kFloat32);
+  const bool has_few_operands = !(p.weight && p.multiplier);
+  return !p.addend && !is_light && has_few_operands && neighbours_share_operands(p) &&
+         p.rows.count * p.rows.width >= kLeastElementsPerThread * device.resident_threads();
+}
+
 // Each `try_` launches its kernel and returns true, if that takes the call.
 bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
   const int elements = vector_size(packed);
@@ -77,41 +95,36 @@ bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
   const auto plan = plan_resident(p, elements, vectors_per_thread(p, elements, device), 1, device);
   if (!plan) return false;
   with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
+    const ResidentKernel kernel = select_resident_kernel<Access>(p, *plan);
+    const bool is_general = kernel.operands == DType::kNone;
+    if (is_general && streams_faster(p, packed, device) && try_streaming(p, launcher)) return;
     const auto variant = [&] {
       return concat("resident<", Access::kName, ", ", plan->vectors, " vectors, ", family_name(p),
-                    packed && is_usual(p, *plan) ? ", usual>" : ">");
+                    is_general                           ? ">"
+                    : kernel.operands == DType::kFloat32 ? ", usual with float32>"
+                                                         : ", usual>");
     };
-    launcher.launch(select_resident_kernel<Access>(p, *plan), plan->shape(p.rows.count), variant, p,
-                    *plan);
+    launcher.launch(kernel.function, plan->shape(p.rows.count), variant, p, *plan);
   });
   return true;
 }
 
-bool try_staged(const Params& p, const Launcher& launcher, bool packed) {
-  if (!is_aligned(p, 1)) return false;
-  const Device& device = launcher.device();
-  const int elements = vector_size(packed);
-  const auto plan_for = [&](bool usual) {
-    const int vectors = staged_vectors(p.family, packed, p.addend || !usual);
-    return plan_resident(p, elements, vectors, kLeastStagingThreads, device);
-  };
-  auto plan = plan_for(true);
-  const bool usual = packed && !is_quantized(p.family) && plan && is_usual(p, *plan);
-  if (!usual) plan = plan_for(false);
-  if (!plan) return false;
+bool try_staged(const Params& p, const Launcher& launcher) {
+  if (p.family != NormFamily::kPlain || !is_aligned(p, 1)) return false;
+  const bool adds = bool(p.addend), is_float16 = p.result_dtype == DType::kFloat16;
+  auto plan = plan_resident(p, vector_size(true), staged_vectors(adds), kLeastStagingThreads,
+                            launcher.device());
+  if (!plan || !is_usual<Packed<float16>>(p, *plan, p.result_dtype)) return false;
   LaunchShape shape = plan->shape(p.rows.count);
-  plan->stages = 1 + bool(p.addend) + bool(p.unquantized);
   plan->stages_offset = shape.shared_bytes;
   shape.shared_bytes +=
-      plan->stages * plan->rows_per_block * stage_bytes(plan->threads, plan->vectors);
-  constexpr int kOwnBytes = 1024;  // More than the kernel declares.
-  if (shape.shared_bytes + kOwnBytes > device.shared_bytes_per_block) return false;
-  with_aligned_access(packed, p.result_dtype, [&]<class Access>(Access) {
-    const auto variant = [&] {
-      return concat("staged<", Access::kName, ", ", family_name(p), usual ? ", usual>" : ">");
-    };
-    launcher.launch(select_staged_kernel<Access>(p, usual), shape, variant, p, *plan);
-  });
+      (1 + adds) * plan->rows_per_block * stage_bytes(plan->threads, plan->vectors);
+  const ResidentKernel kernel = is_float16 ? select_staged_kernel<Packed<float16>>(adds)
+                                           : select_staged_kernel<Packed<bfloat16>>(adds);
+  launcher.launch(
+      kernel.function, shape,
+      [&] { return concat("staged<", name_of(p.result_dtype), ", ", family_name(p), ">"); }, p,
+      *plan);
   return true;
 }
 
@@ -133,7 +146,7 @@ bool try_transposed(const Params& p, const Launcher& launcher) {
       p.rows.width == 0 || p.rows.width > kSize * TransposedPlan::kMaxThreads ||
       p.rows.extent[0] % kRows != 0 || !lies_side_by_side(p.x) ||
       !(transposes_output || (p.rows.width % kSize == 0 && hold_vectors(kSize, p.y))) ||
-      (p.weight.stride[0] | p.bias.stride[0] | p.multiplier.stride[0] | p.shift.stride[0]) != 0)
+      !neighbours_share_operands(p))
     return false;
   const Device& device = launcher.device();
   const int vectors = ceil_div<int>(p.rows.width, kSize);
@@ -196,7 +209,8 @@ void run(const Params& p, const Launcher& launcher) {
   // Vectors of four 16-bit elements start sooner than staged ones, and stream more slowly.
   const bool is_small = half_waves(p, p.rows.width / Mixed::kSize, launcher.device()) < 2;
   if (try_resident(p, launcher, packed) || (is_small && try_resident(p, launcher, false)) ||
-      try_staged(p, launcher, packed) || try_transposed(p, launcher) || try_split(p, launcher))
+      (packed && try_staged(p, launcher)) || (is_aligned(p, 1) && try_streaming(p, launcher)) ||
+      try_transposed(p, launcher) || try_split(p, launcher))
     return;
   launcher.launch(is_modulated(p.family) ? walking_kernel<true> : walking_kernel<false>,
                   WalkingTeam::shape(p.rows.count, p.rows.width), variant_of("walking", p), p);

@@ -14,10 +14,8 @@ TK_INLINE constexpr bool is_quantized(NormFamily family) { return int(family) & 
 TK_INLINE constexpr bool is_modulated(NormFamily family) { return int(family) & 2; }
 
 struct NormParams {
+  // These come first, in a line of the GPU's constant cache that a kernel has read by their turn.
   NormFamily family;
-  RowSpace rows;
-  Rows x, addend, y, sum_out;
-  Rows weight;
   float eps;
   float inverse_width;
   float weight_offset;
@@ -25,6 +23,10 @@ struct NormParams {
   bool stepwise;       ///< After it, and after every later step.
   DType hidden_dtype;  ///< Of x + addend.
   DType result_dtype;  ///< Of the result before quantisation.
+
+  RowSpace rows;
+  Rows x, addend, y, sum_out;
+  Rows weight;
 
   Quantizer quant;
   Rows unquantized, inv_rms;  ///< Only without modulation.

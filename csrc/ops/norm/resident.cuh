@@ -1,5 +1,5 @@
-// The norm of contiguous rows, which reads each row once, into registers. Rows that are not made
-// of aligned vectors come and go through shared memory.
+// The norm of contiguous rows, which reads each row once, into registers. In a plain norm, rows
+// that are not made of aligned vectors may come and go through shared memory.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
@@ -9,12 +9,9 @@
 
 namespace tvm_kernels::cuda {
 
-/// What a kernel is compiled for. Rare staged calls share one kernel, which saves build time.
-enum class Addend { kAbsent, kPresent, kEither };
-
 /// One thread's part of a row. It stores a vector only after all its loads there, so any output may
 /// be any input.
-template <class Access, int kVectors, NormFamily kFamily, Addend kAddend>
+template <class Access, int kVectors, NormFamily kFamily, bool kAdd>
 class ResidentNorm {
  public:
   TK_DEVICE ResidentNorm(const NormParams& p, const RowPlan& plan)
@@ -26,14 +23,14 @@ class ResidentNorm {
         at_(p.rows.locate_compact(team_.row())),
         x_(activations(p.x)),
         addend_(activations(p.addend)),
-        y_(kQuant ? p.y[at_] : activations(p.y)),
+        y_(activations(p.y)),
         factor_row_(kModulated ? p.multiplier[at_] : p.weight[at_]) {}
 
   TK_DEVICE void prefetch() const {
     if (__builtin_expect(!team_.prefetches(), 1)) return;
     if constexpr (kStaged) {
       stage(kMain).prefetch(x_);
-      if (adds()) stage(kSum).prefetch(addend_);
+      if (kAdd) stage(kSum).prefetch(addend_);
     } else {
       prefetch_row(0);
     }
@@ -61,17 +58,17 @@ class ResidentNorm {
     if (ahead > 0 && at_.at[0] + ahead < p_.rows.extent[0]) prefetch_row(ahead);
     if constexpr (kStaged) finish_inputs();
 
-    if (adds() && kModulated) {
+    if (kAdd && kModulated) {
       team_.each([&](int k, int column) {
         const Floats sum =
-            gated_sum(p_, access, hidden(k), access.widen(addend(k), addend_.dtype), [&] {
+            hidden(k) + gated(p_, access, access.widen(addend(k), addend_.dtype), [&] {
               const Row row = p_.gate[at_];
               return (kVectors < 4 ? gate[k] : Operand(access, row, column))
                   .get(access, row, column);
             });
         h_[k] = access.narrow(sum, p_.hidden_dtype);
       });
-    } else if (adds()) {
+    } else if (kAdd) {
 #pragma unroll
       for (int k = 0; k < kVectors; ++k)
         h_[k] = access.add(h_[k], x_.dtype, addend(k), addend_.dtype);
@@ -113,7 +110,7 @@ class ResidentNorm {
     if (kStaged) team_.sync();  // The results replace the inputs.
     Array<Floats, kVectors> z{};
     team_.each([&](int k, int column) {
-      if constexpr (kModulated && !kQuant && !kSame<Access, Mixed> && !kStaged) {
+      if constexpr (kModulated && !kQuant && !kSame<Access, Mixed>) {
         if (p_.stepwise && has_packed_modulation(p_)) {
           const Raw n = access.narrow(deviation(k) * inv_rms_, p_.result_dtype);
           access.put(y_, column,
@@ -134,7 +131,7 @@ class ResidentNorm {
       });
       const auto bias = [&] { return access.load(p_.bias[at_], column); };
       if (kModulated) v = modulate(p_, access, v, bias, factor, shift);
-      if (kQuant) z[k] = access.within_row(smooth(p_, access, v, column), column);
+      if (kQuant) z[k] = smooth_at(p_, access, v, column);
       if (stores_floats()) access.store(result, column, v);
       if (kAdd && p_.sum_out) access.put(sum_out, column, h_[k]);
     });
@@ -146,7 +143,6 @@ class ResidentNorm {
  private:
   static constexpr bool kQuant = is_quantized(kFamily);
   static constexpr bool kModulated = is_modulated(kFamily);
-  static constexpr bool kAdd = kAddend != Addend::kAbsent;
   static constexpr bool kStaged = kIsStaged<Access>;
   using Team = ResidentTeam<Access::kSize, kVectors, kVectors == 4 && !kStaged>;
   using Floats = typename Access::Floats;
@@ -155,20 +151,17 @@ class ResidentNorm {
   using Operands = Array<Operand<Access>, kVectors>;
   static constexpr bool kShiftIsEarly = kModulated && kVectors < 4;
 
-  // The stages: of x and then the result, of the addend and then the sum, and of a quantised
-  // result.
-  enum Use { kMain, kSum, kQuantized };
+  // The stages: of x and then the result, and of the addend and then the sum.
+  enum Use { kMain, kSum };
 
   // This team's row, with a step that the compiler may know.
   TK_DEVICE Row activations(const Rows& rows) const {
-    return {rows[at_].data, kStaged ? float_size(access.dtype_of(rows)) : rows.step, rows.dtype};
+    return {rows[at_].data, kStaged ? 2 : rows.step, rows.dtype};
   }
-  TK_DEVICE bool adds() const { return kAddend == Addend::kEither ? bool(p_.addend) : kAdd; }
   TK_DEVICE bool stores_floats() const { return !kQuant || (!kModulated && p_.unquantized); }
 
   TK_DEVICE Stage<kVectors> stage(Use use) const {
-    const int index = use != kQuantized ? use : stores_floats() ? plan_.stages - 1 : kMain;
-    return {plan_, index, team_.block_first(), team_.block_width()};
+    return {plan_, use, team_.block_first(), team_.block_width()};
   }
   TK_DEVICE Row target(Use use, const Row& output) const {
     return kStaged ? stage(use).in_place_of(output) : output;
@@ -177,7 +170,7 @@ class ResidentNorm {
   TK_DEVICE void start_inputs() {
     if constexpr (kStaged) {
       x_ends_ = stage(kMain).start_copy(x_);
-      if (adds()) addend_ends_ = stage(kSum).start_copy(addend_);
+      if (kAdd) addend_ends_ = stage(kSum).start_copy(addend_);
       commit_copies();
     } else {
       h_ = fetch(x_);
@@ -186,7 +179,7 @@ class ResidentNorm {
   }
   TK_DEVICE void finish_inputs() {
     stage(kMain).finish_copy(x_, x_ends_);
-    if (adds()) stage(kSum).finish_copy(addend_, addend_ends_);
+    if (kAdd) stage(kSum).finish_copy(addend_, addend_ends_);
     wait_for_copies();
     team_.sync();
     h_ = team_.map_vectors([&](int column, bool) { return stage(kMain).fetch(x_, column); });
@@ -196,10 +189,8 @@ class ResidentNorm {
   }
   TK_DEVICE void copy_results() const {
     team_.sync();
-    if (stores_floats())
-      stage(kMain).template copy_to<uint16>(kQuant ? activations(p_.unquantized) : y_);
-    if (p_.sum_out) stage(kSum).template copy_to<uint16>(activations(p_.sum_out));
-    if (kQuant) stage(kQuantized).template copy_to<uint8>(y_);
+    stage(kMain).copy_to(y_);
+    if (kAdd && p_.sum_out) stage(kSum).copy_to(activations(p_.sum_out));
   }
 
   TK_DEVICE Vectors fetch(const Row& row) const {
@@ -219,9 +210,7 @@ class ResidentNorm {
   TK_DEVICE Floats deviation(int k) const { return kModulated ? hidden(k) - mean_ : hidden(k); }
   TK_DEVICE float squares_of(int k) const {
     if (!kModulated) return sum_of_squares(hidden(k));
-    const auto about = [&](float mean) {
-      return sum_of_squares(access.within_row(hidden(k) - mean, team_.column(k)));
-    };
+    const auto about = [&](float mean) { return sum_of_squares(hidden(k) - mean); };
     // A vector outside the row is zeros. Without a branch, its deviations stay in registers, for
     // which only one vector has room.
     if (kVectors == 1) return about(team_.holds(k) ? mean_ : 0);
@@ -235,9 +224,8 @@ class ResidentNorm {
   TK_DEVICE static Moments recenter(Team team, Access access, Vectors h, DType dtype, Width width,
                                     Moments moments) {
     Array<float, kVectors> parts{};
-    team.each([&](int k, int column) {
-      parts[k] = fold(access.within_row(access.widen(h[k], dtype) - moments.mean, column), Sum{});
-    });
+    team.each(
+        [&](int k, int) { parts[k] = fold(access.widen(h[k], dtype) - moments.mean, Sum{}); });
     return moments.recentered(width, team.sum(parts, 2));
   }
   template <class... Arguments>
@@ -255,21 +243,26 @@ class ResidentNorm {
   TK_DEVICE void store_quantized(const Array<Floats, kVectors>& z) {
     const Quantizer& q = p_.quant;
     const Row scales = q.scales[at_];
+    const auto store = [&](int k, float reciprocal) {
+      if (team_.holds(k))
+        access.store_bytes(y_, team_.column(k), quantize(z[k] * reciprocal, q.dtype));
+    };
+    if (__builtin_expect(q.group_size != 0, 0)) {
+#pragma unroll
+      for (int k = 0; k < kVectors; ++k) {
+        store(k, reciprocal_of(group_scale<Access::kSize>(
+                     q, given_, scales, largest_magnitude(z[k]), team_.column(k), team_.holds(k))));
+      }
+      return;
+    }
     float scale = given_;
-    if (q.has_row_scale()) {
+    if (q.scales) {
       const auto largest = map(z, [](const Floats& vector) { return largest_magnitude(vector); });
       scale = scale_for(bounded(team_.max(fold(largest, Max{})), given_), q.dtype);
       if (team_.leads()) store_float(scales, 0, scale);
     }
-    float reciprocal = reciprocal_of(scale);
 #pragma unroll
-    for (int k = 0; k < kVectors; ++k) {
-      const int column = team_.column(k);
-      if (q.group_size)
-        reciprocal = reciprocal_of(group_scale(q, given_, scales, z[k], column, team_.holds(k)));
-      if (team_.holds(k))
-        access.store_bytes(target(kQuantized, y_), column, quantize(z[k] * reciprocal, q.dtype));
-    }
+    for (int k = 0; k < kVectors; ++k) store(k, reciprocal_of(scale));
   }
 
   const NormParams& p_;
@@ -284,40 +277,46 @@ class ResidentNorm {
   float mean_ = 0, inv_rms_, given_;
 };
 
-/// The options that most calls have. A kernel that is compiled for them alone has half the
-/// branches, which are much of a small call's time. `f(option, value)` is called for each.
-template <class F>
+/// The options that most calls have, with weights and the like of dtype `operands`. A kernel that
+/// is compiled for them alone has half the branches, which are much of a small call's time, and of
+/// the instructions that bound a large one. `f(option, value)` is called for each.
+template <class Access, class F>
 TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, NormFamily family,
-                                 DType dtype, F f) {
+                                 bool adds, DType operands, F f) {
   const auto absent = [&](auto&... rows) { (f(rows.dtype, DType::kNone), ...); };
-  const auto packed = [&](auto&... rows) { ((f(rows.dtype, dtype), f(rows.step, 2)), ...); };
+  const auto contiguous = [&](auto&... rows) {
+    ((f(rows.dtype, operands), f(rows.step, float_size(operands))), ...);
+  };
   if (vectors < 4) f(plan.cluster_log2, 0);
   absent(p.inv_rms);
-  f(p.may_round_sum, false);
-  if (is_modulated(family)) {
-    absent(p.weight, p.bias), packed(p.multiplier, p.shift);
+  if constexpr (kSame<Access, Mixed>) {
+    contiguous(p.x), f(p.hidden_dtype, operands), f(p.result_dtype, operands);
+    if (!is_quantized(family)) contiguous(p.y);
+    if (adds) contiguous(p.addend, p.sum_out);
   } else {
-    packed(p.weight), f(p.weight.stride[0], 0), f(p.weight.stride[1], 0), f(p.weight.stride[2], 0);
+    f(p.may_round_sum, false);
+  }
+  if (is_modulated(family)) {
+    absent(p.weight, p.bias), contiguous(p.multiplier, p.shift);
+    if (adds && operands == DType::kFloat32) contiguous(p.gate), f(p.product_dtype, operands);
+  } else {
+    contiguous(p.weight);
+    f(p.weight.stride[0], 0), f(p.weight.stride[1], 0), f(p.weight.stride[2], 0);
   }
   if (!is_quantized(family)) return;
   absent(p.quant.smooth_scale, p.unquantized);
-  f(p.quant.group_size, 0), f(p.stepwise, false), f(p.rounds_norm, false);
+  f(p.stepwise, false), f(p.rounds_norm, false);
+  if (vectors == 1) f(p.quant.group_size, 0);
 }
 
-inline bool is_usual(NormParams p, RowPlan plan) {
-  bool usual = true;
-  each_usual_option(p, plan, plan.vectors, p.family, p.result_dtype,
-                    [&](auto option, auto value) { usual &= option == value; });
-  return usual;
-}
-
-template <class Access, int kVectors, NormFamily kFamily, Addend kAddend, bool kUsual>
+/// Without kOperands, for any options.
+template <class Access, int kVectors, NormFamily kFamily, bool kAdd, DType kOperands = DType::kNone>
 __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
-  if constexpr (kUsual) {
-    each_usual_option(p, plan, kVectors, kFamily, Access::kDType,
-                      [](auto& option, auto value) { option = value; });
+  if constexpr (kOperands != DType::kNone) {
+    each_usual_option<Access>(p, plan, kVectors, kFamily, kAdd, kOperands,
+                              [](auto& option, auto value) { option = value; });
   }
-  ResidentNorm<Access, kVectors, kFamily, kAddend> norm(p, plan);
+  ResidentNorm<Access, kVectors, kFamily, kAdd> norm(p, plan);
   norm.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
@@ -326,52 +325,57 @@ __global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p
   norm.store();
 }
 
-using ResidentKernel = void (*)(NormParams, RowPlan);
-
-/// Four would spill registers, and one would cost build time for calls that are rarely small.
-constexpr bool has_only_two_vectors(NormFamily family) {
-  return family == NormFamily::kModulatedQuantized;
+template <class Access>
+bool is_usual(NormParams p, RowPlan plan, DType operands) {
+  bool usual = true;
+  each_usual_option<Access>(p, plan, plan.vectors, p.family, bool(p.addend), operands,
+                            [&](auto option, auto value) { usual &= option == value; });
+  return usual;
 }
+
+struct ResidentKernel {
+  void (*function)(NormParams, RowPlan);
+  DType operands;  ///< If it is for the usual options.
+};
+
+template <DType kDType>
+using Operands = std::integral_constant<DType, kDType>;
 
 /// Each access has a file of its own, to compile in parallel.
 template <class Access>
 ResidentKernel select_resident_kernel(const NormParams& p, const RowPlan& plan) {
   return with_family(p, [&]<class Family, class Add>(Family, Add) {
-    const auto with_vectors = [&]<int kVectors>() {
-      constexpr bool kHasUsual = !kSame<Access, Mixed>;
-      constexpr Addend kAddend = Add::value ? Addend::kPresent : Addend::kAbsent;
-      return is_usual(p, plan)
-                 ? resident_kernel<Access, kVectors, Family::value, kAddend, kHasUsual>
-                 : resident_kernel<Access, kVectors, Family::value, kAddend, false>;
+    const auto with_vectors = [&]<int kVectors>() -> ResidentKernel {
+      const auto kernel = []<DType kOperands>(Operands<kOperands>) -> ResidentKernel {
+        return {resident_kernel<Access, kVectors, Family::value, Add::value, kOperands>, kOperands};
+      };
+      if constexpr (!kSame<Access, Mixed>) {
+        if (is_usual<Access>(p, plan, Access::kDType)) return kernel(Operands<Access::kDType>{});
+      }
+      if constexpr (kVectors > 1) {
+        if (is_usual<Access>(p, plan, DType::kFloat32)) return kernel(Operands<DType::kFloat32>{});
+      }
+      return kernel(Operands<DType::kNone>{});
     };
-    if constexpr (!has_only_two_vectors(Family::value)) {
+    if constexpr (Family::value != NormFamily::kModulatedQuantized) {
       if (plan.vectors == 1) return with_vectors.template operator()<1>();
-      if (plan.vectors == 4) return with_vectors.template operator()<4>();
     }
+    if (plan.vectors == 4) return with_vectors.template operator()<4>();
     return with_vectors.template operator()<2>();
   });
 }
 
-/// Staged rows have one count of vectors for each kernel. Four spread the long set-up further,
-/// where the registers allow them.
-constexpr int staged_vectors(NormFamily family, bool packed, bool may_add) {
-  return family == NormFamily::kPlain && !(packed && may_add) ? 4 : 2;
-}
+/// Four spread the long set-up further, where the registers allow them.
+constexpr int staged_vectors(bool adds) { return adds ? 2 : 4; }
 
+/// For a plain norm with the usual options.
 template <class Aligned>
-ResidentKernel select_staged_kernel(const NormParams& p, bool is_usual) {
-  return with_family(p, [&]<class Family, class Add>(Family, Add) -> ResidentKernel {
-    constexpr NormFamily kFamily = Family::value;
-    constexpr bool kPacked = !kSame<Aligned, Mixed>;
-    if constexpr (kPacked && !is_quantized(kFamily)) {
-      constexpr Addend kAddend = Add::value ? Addend::kPresent : Addend::kAbsent;
-      if (is_usual)
-        return resident_kernel<Staged<Aligned>, staged_vectors(kFamily, true, Add::value), kFamily,
-                               kAddend, true>;
-    }
-    return resident_kernel<Staged<Aligned>, staged_vectors(kFamily, kPacked, true), kFamily,
-                           Addend::kEither, false>;
-  });
+ResidentKernel select_staged_kernel(bool adds) {
+  constexpr NormFamily kPlain = NormFamily::kPlain;
+  constexpr DType kDType = Aligned::kDType;
+  return {adds ? resident_kernel<Staged<Aligned>, staged_vectors(true), kPlain, true, kDType>
+               : resident_kernel<Staged<Aligned>, staged_vectors(false), kPlain, false, kDType>,
+          kDType};
 }
 
 extern template ResidentKernel select_resident_kernel<Packed<float16>>(const NormParams&,
@@ -379,8 +383,7 @@ extern template ResidentKernel select_resident_kernel<Packed<float16>>(const Nor
 extern template ResidentKernel select_resident_kernel<Packed<bfloat16>>(const NormParams&,
                                                                         const RowPlan&);
 extern template ResidentKernel select_resident_kernel<Mixed>(const NormParams&, const RowPlan&);
-extern template ResidentKernel select_staged_kernel<Packed<float16>>(const NormParams&, bool);
-extern template ResidentKernel select_staged_kernel<Packed<bfloat16>>(const NormParams&, bool);
-extern template ResidentKernel select_staged_kernel<Mixed>(const NormParams&, bool);
+extern template ResidentKernel select_staged_kernel<Packed<float16>>(bool);
+extern template ResidentKernel select_staged_kernel<Packed<bfloat16>>(bool);
 
 }  // namespace tvm_kernels::cuda

@@ -9,12 +9,10 @@
 
 namespace tvm_kernels::cuda {
 
-/// x + addend * gate, before its last rounding.
 template <class Access, class Gate, class Floats = typename Access::Floats>
-TK_DEVICE Floats gated_sum(const NormParams& p, Access access, const Floats& x, Floats addend,
-                           Gate gate) {
+TK_DEVICE Floats gated(const NormParams& p, Access access, Floats addend, Gate gate) {
   if (p.gate) addend *= gate();
-  return x + (p.product_dtype == DType::kFloat32 ? addend : access.round(addend, p.product_dtype));
+  return p.product_dtype == DType::kFloat32 ? addend : access.round(addend, p.product_dtype);
 }
 
 /// A row's width, to divide by.
@@ -90,12 +88,19 @@ TK_DEVICE Raw modulate_packed(const Raw& n, const Raw& multiplier, const Raw& sh
 }
 
 /// What is quantised, before its scale.
-template <class Access, class Floats = typename Access::Floats>
-TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, int64_t column) {
+template <class Access, class Scale, class Floats = typename Access::Floats>
+TK_DEVICE Floats smooth(const NormParams& p, Access access, Floats v, Scale scale) {
   if (p.stepwise) v = access.round(v, p.result_dtype);
-  if (const Row& scale = p.quant.smooth_scale)
-    v *= access.load({scale.data, scale.step, DType::kFloat32}, column);
+  if (p.quant.smooth_scale) v *= scale();
   return v;
+}
+
+/// The same with the scale from memory.
+template <class Access, class Floats = typename Access::Floats>
+TK_DEVICE Floats smooth_at(const NormParams& p, Access access, const Floats& v, int64_t column) {
+  const Row& scale = p.quant.smooth_scale;
+  return smooth(p, access, v,
+                [&] { return access.load({scale.data, scale.step, DType::kFloat32}, column); });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -22,7 +22,7 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
     if (!p.addend) return x;
     const Floats addend = access.load(p.addend[at], column);
     return access.round(
-        kModulated ? gated_sum(p, access, x, addend, lazily(p.gate, column)) : x + addend,
+        kModulated ? x + gated(p, access, addend, lazily(p.gate, column)) : x + addend,
         p.hidden_dtype);
   };
   const auto total = [&](int64_t column) { return fold(hidden(column), Sum{}); };
@@ -58,7 +58,7 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
   if (q.has_row_scale()) {
     const auto largest = [&](int64_t column) {
       return largest_magnitude(
-          access.within_row(smooth(p, access, result(hidden(column), column), column), column));
+          access.within_row(smooth_at(p, access, result(hidden(column), column), column), column));
     };
     scale = scale_for(bounded(team.max(largest), given), q.dtype);
   }
@@ -69,12 +69,14 @@ TK_DEVICE void walk(const NormParams& p, Team team, const RowIndex& at) {
     if (inside) {
       const Floats h = hidden(column);
       const Floats v = result(h, column);
-      if (quantizes) z = smooth(p, access, v, column);
+      if (quantizes) z = smooth_at(p, access, v, column);
       if (const Rows& to = quantizes ? p.unquantized : p.y) access.store(to[at], column, v);
       if (p.sum_out) access.store(p.sum_out[at], column, h);
     }
     if (!quantizes) return;
-    if (q.group_size) scale = group_scale(q, given, q.scales[at], z, column, inside);
+    if (q.group_size)
+      scale =
+          group_scale<Access::kSize>(q, given, q.scales[at], largest_magnitude(z), column, inside);
     if (inside) access.store_bytes(p.y[at], column, quantize(z * reciprocal_of(scale), q.dtype));
   });
   if (p.inv_rms && team.leads()) store_float(p.inv_rms[at], 0, inv_rms);

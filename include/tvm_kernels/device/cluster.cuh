@@ -24,8 +24,8 @@ TK_DEVICE void cluster_arrive() {
 /// The second half. Whole warps call both.
 TK_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-/// A `__shared__` object that counts the bytes sent to its block. It serves one exchange: one
-/// thread of each block opens it, all pass the cluster barrier, any may send, and each block waits.
+/// A `__shared__` object that counts the bytes sent to its block. For an exchange, one thread of
+/// each block opens it, all pass the cluster barrier, any may send, and each block waits.
 class Mailbox {
  public:
   TK_DEVICE void open(int expected_bytes) {
@@ -36,6 +36,15 @@ class Mailbox {
         "fence.mbarrier_init.release.cluster;" ::"r"(self),
         "r"(expected_bytes)
         : "memory");
+  }
+
+  /// In place of `open` and the barrier, for each later exchange. No block may send for that
+  /// before all threads of the receiver have passed the last one's wait.
+  TK_DEVICE void reopen(int expected_bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :
+                 : "r"(shared_address(&barrier_)), "r"(expected_bytes)
+                 : "memory");
   }
 
   /// Writes `value` to block `rank`'s copy of the shared variable `target`.
@@ -62,8 +71,8 @@ class Mailbox {
     }
   }
 
-  /// Waits until the expected bytes are here and visible.
-  TK_DEVICE void wait() const {
+  /// Waits until the expected bytes are here and visible. Exchanges count from 0.
+  TK_DEVICE void wait(uint32 exchange = 0) const {
     // Other blocks sent them, so the wait acquires at the cluster's scope. Where PTX can restrict
     // that to shared memory, it spares L1 from being emptied.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
@@ -78,10 +87,10 @@ class Mailbox {
       asm volatile(
           "{ .reg .pred done;\n"
           "mbarrier.try_wait.parity." TK_MAILBOX_ORDER
-          ".cluster.shared::cta.b64 done, [%1], 0;\n"
+          ".cluster.shared::cta.b64 done, [%1], %2;\n"
           "selp.u32 %0, 1, 0, done; }"
           : "=r"(done)
-          : "r"(shared_address(&barrier_))
+          : "r"(shared_address(&barrier_)), "r"(exchange % 2)
           : "memory");
     } while (!done);
     asm volatile(TK_MAILBOX_FENCE ::: "memory");
