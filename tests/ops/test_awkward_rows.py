@@ -2,7 +2,18 @@
 compares its bits with those of the contiguous call."""
 
 import pytest
-from harness import ACTIVATIONS, assert_same_bits, call, fetch, normal, pick, verify
+from harness import (
+    ACTIVATIONS,
+    QUANTIZED,
+    assert_same_bits,
+    call,
+    explain,
+    fetch,
+    normal,
+    pick,
+    random_quantization,
+    verify,
+)
 from layouts import Arbitrary
 
 import tvm_kernels as tk
@@ -44,6 +55,61 @@ def test_rows_at_every_misalignment(backend, dtype, width, rng):
         verify(backend, op, *args, array_layout="stepped", **options)
         layout = shifted(int(rng.integers(1, 8)), padding=2)
         assert_view_has_the_same_bits(backend, op, layout, *args, **options)
+
+
+def random_norm(rng, x):
+    """An operator with its other arguments and options, and operands of any dtype and extent."""
+    batch, _, width = x.shape
+
+    def operand(*others):
+        shape = pick(rng, width, width, (batch, 1, width), *others)
+        return normal(rng, shape, pick(rng, x.dtype.name, *ACTIVATIONS))
+
+    update = normal(rng, x.shape, pick(rng, x.dtype.name, "float32"))
+    options = {"weight": pick(rng, None, operand()), "rounding": pick(rng, "once", "stepwise")}
+    quantizing = {"quant": pick(rng, *QUANTIZED), **random_quantization(rng, width)}
+    if rng.random() < 0.3:
+        options |= {"residual": pick(rng, None, update), "return_inv_rms": True}
+        options |= pick(rng, {}, quantizing | {"return_unquantized": pick(rng, False, True)})
+        return tk.fused_rms_norm, (), options | {"weight_offset": pick(rng, 0.0, 1.0)}
+    gate, scale, shift = (operand(x.shape, (batch, 1, 1)) for _ in range(3))
+    name, args = pick(
+        rng,
+        ("norm_modulate", (scale, shift)),
+        ("gate_add_norm_modulate", (update, gate, scale, shift)),
+    )
+    options |= {"bias": pick(rng, None, operand()), "norm": pick(rng, "layer", "rms")}
+    if rng.random() < 0.5:
+        return getattr(tk, name), args, options
+    return getattr(tk, f"{name}_quantize"), args, options | quantizing
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("width", [1, 70, 256, 293, 1050, 4321, 8192, 10273, 40001])
+def test_streamed_rows_have_the_bits_of_the_general_kernel(get_host, dtype, width, rng):
+    host = get_host("torch-cuda")
+    for _ in range(6):
+        x = normal(rng, (3, min(20000 // width + 1, 77), width), dtype, mean=1)
+        op, args, options = random_norm(rng, x)
+        verify(host, op, x, *args, array_layout="stepped", **options)
+        verify(host, op, x, *args, array_layout=shifted(int(rng.integers(1, 8)), 3, 3), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("width", [70, 1050, 10273, 40001])
+def test_a_block_streams_many_rows(get_host, dtype, width, rng):
+    """Each block has several turns, and in some the modulation changes between them."""
+    host, shape = get_host("torch-cuda"), (7, 2 * 10**6 // width, width)
+    x, row = normal(rng, shape, dtype, mean=1), normal(rng, (7, 1, width), "float32")
+    x[:, ::5] = 777.7
+    for op, args in (
+        (tk.norm_modulate_quantize, (row, -row, "int8")),
+        (tk.gate_add_norm_modulate, (x[::-1].copy(), row, x, row)),
+    ):
+        assert "streaming" in explain(host, op, x, *args)
+        assert_same_bits(call(host, op, x, *args), call(host, op, host.put(x, "stepped"), *args))
 
 
 @pytest.mark.parametrize("group_size", [32, 128])

@@ -96,7 +96,7 @@ class StreamingNorm {
   TK_DEVICE RowBuffer buffer(const StreamedRows& rows) const {
     const int width = p_.rows.width;
     return {rows, p_.rows, team_,
-            kWide ? min(width - team_.block_column, team_.threads * kRun) : width};
+            kWide ? min(max(width - team_.block_column, 0), team_.threads * kRun) : width};
   }
   TK_DEVICE Run operand(int i) const { return buffer(plan_.operands[i]).template get<Run>(); }
   TK_DEVICE bool loads_operands() const {
