@@ -34,6 +34,9 @@ from ._ops.layer_norm import gate_add_norm_modulate
 from ._ops.layer_norm import layer_norm_quantize
 from ._ops.layer_norm import norm_modulate_quantize
 from ._ops.layer_norm import gate_add_norm_modulate_quantize
+from ._ops.prefill_attention import attention
+from ._ops.prefill_attention import varlen_attention
+from ._ops.prefill_attention import paged_attention
 from ._ops.residual_gate_add import residual_gate_add
 from ._ops.rms_norm import RmsNormResult
 from ._ops.rms_norm import rms_norm
@@ -48,6 +51,7 @@ __all__ += [
     "RmsNormResult",
     "add_rms_norm",
     "append_kv",
+    "attention",
     "decode_attention",
     "fused_rms_norm",
     "gate_add_norm_modulate",
@@ -58,11 +62,13 @@ __all__ += [
     "merge_attention",
     "norm_modulate",
     "norm_modulate_quantize",
+    "paged_attention",
     "residual_gate_add",
     "rms_norm",
     "rope",
     "rope_append_kv",
     "timestep_embedding",
+    "varlen_attention",
 ]
 # to here: the end of what `./run generate` writes.
 # isort: on

@@ -66,6 +66,7 @@ class Call {
 
   /// An output may be the very same view as an input, unless this was called for that input.
   void forbid_in_place(const Tensor& input) { not_in_place_ |= 1 << (&input - arrays_); }
+  void forbid_all_in_place() { not_in_place_ = ~0u; }
 
   /// Checks the argument count, the devices and the overlaps. Call it after the operator's own
   /// checks, and before `run`.

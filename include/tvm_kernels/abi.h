@@ -32,6 +32,9 @@ TvmKernelsFunction __tvm_ffi_add_rms_norm;
 /* k_cache, v_cache, k, v, slots, k_scale?, v_scale?; layout, k_scale_value, v_scale_value */
 TvmKernelsFunction __tvm_ffi_append_kv;
 
+/* q, k, v, mask?, sinks?, out, lse?; causal, scale, window, softcap */
+TvmKernelsFunction __tvm_ffi_attention;
+
 /* q, k_cache, v_cache, page_table?, seq_lens, k_scale?, v_scale?, sinks?, seq_starts?, q_lens?,
  * draft_mask?, out, lse?, scratch; layout, k_scale_value, v_scale_value, scale, window, softcap,
  * out_dtype, out_scale, batch_invariant */
@@ -71,6 +74,10 @@ TvmKernelsFunction __tvm_ffi_norm_modulate;
  * quant, norm, eps, rounding, static_scale_value, group_size, scale_ub_value */
 TvmKernelsFunction __tvm_ffi_norm_modulate_quantize;
 
+/* q, k_cache, v_cache, page_table?, seq_lens, q_offsets, k_scale?, v_scale?, sinks?, out, lse?,
+ * scratch; causal, scale, layout, k_scale_value, v_scale_value, window, softcap, batch_invariant */
+TvmKernelsFunction __tvm_ffi_paged_attention;
+
 /* residual, update, gate, out */
 TvmKernelsFunction __tvm_ffi_residual_gate_add;
 
@@ -88,6 +95,9 @@ TvmKernelsFunction __tvm_ffi_rope_append_kv;
 /* t, out; dim, flip_sin_to_cos, downscale_freq_shift, scale, max_period, dtype */
 TvmKernelsFunction __tvm_ffi_timestep_embedding;
 
+/* q, k, v, q_offsets, k_offsets?, sinks?, out, lse?, scratch; causal, scale, window, softcap */
+TvmKernelsFunction __tvm_ffi_varlen_attention;
+
 /* to here: the end of what `./run generate` writes. */
 
 /* batch, drafts, q_heads, kv_heads, head_size, max_length, batch_invariant -> the size of scratch
@@ -96,6 +106,12 @@ TvmKernelsFunction __tvm_ffi_timestep_embedding;
  * time. max_length is the page table's width times the page size. The size for the largest batch
  * and max_length serves all smaller ones. */
 TvmKernelsFunction __tvm_ffi_decode_attention_scratch_bytes;
+
+/* batch, rows, q_heads, kv_heads, value_size -> the size of scratch
+ *
+ * For varlen_attention and paged_attention, whose q has that many rows. Scratch is as above, and
+ * the size for the largest batch and rows serves all smaller ones. */
+TvmKernelsFunction __tvm_ffi_packed_attention_scratch_bytes;
 
 /* n */
 TvmKernelsFunction __tvm_ffi_set_num_threads;

@@ -1,10 +1,8 @@
 #include <tvm/ffi/function.h>
 
-#include <cmath>
-
 #include "args/attention.h"
 #include "attention/params.h"
-#include "ffi/kv_cache.h"
+#include "ffi/attention.h"
 #include "ffi/options.h"
 
 namespace tvm_kernels {
@@ -28,10 +26,7 @@ HeadRows head_rows(const Tensor& array, int axes) {
 
 void check_query(const Tensor& q, AttentionParams& p) {
   q.dtype(kActivations).rank_between(3, 4, "[B, Hq, D] or [B, T, Hq, D]");
-  if (q.size(-1) % 8 != 0 || q.size(-1) > kMaxHeadSize) {
-    value_error("q has shape ", to_text(q.shape()),
-                ", expected a head size that is a multiple of 8, up to ", kMaxHeadSize);
-  }
+  checked_head_size(q, kMaxHeadSize);
   const int64_t drafts = q.rank() == 4 ? q.size(1) : 1;
   if (!is_within_limits(q.size(0), drafts, q.size(-2), q.size(-1))) {
     value_error("q has shape ", to_text(q.shape()), ", expected at most ", kMaxBatch,
@@ -43,28 +38,14 @@ void check_query(const Tensor& q, AttentionParams& p) {
 }
 
 void check_heads(const Tensor& q, AttentionParams& p) {
-  const int q_heads = q.size(-2);
-  if (q_heads > 0 && (p.kv.heads == 0 || q_heads % p.kv.heads != 0)) {
-    value_error("q has ", q_heads, " heads, expected a multiple of ", p.kv.heads,
-                " (the heads of k_cache in this layout)");
-  }
-  p.group = Divisor::of(q_heads > 0 ? q_heads / p.kv.heads : 1);
+  p.group = checked_group(q, p.kv.heads, "k_cache in this layout");
   p.rows = p.drafts * p.group.value;
 }
 
 void check_pages(const Tensor& page_table, const Tensor& k_cache, AttentionParams& p) {
-  page_table.dtype(kIndices).rank_between(2, 2, "[B, max_pages]");
-  int64_t pages = 1;
-  if (page_table) {
-    page_table.shape(Shape{p.batch, page_table.size(1)}, "a row per sequence of q");
-    p.page_table = page_table.row();
-    p.page_table_stride = page_table.stride(0);
-    pages = std::min(page_table.size(1), kMaxLength);
-  } else if (k_cache.size(0) < p.batch) {
-    value_error("k_cache has ", k_cache.size(0), " pages, expected at least ", p.batch,
-                " (without a page_table, page b is sequence b)");
-  }
-  p.capacity = p.kv.pages > 0 ? std::min(pages * p.kv.page_size.value, kMaxLength) : 0;
+  p.capacity = checked_capacity(page_table, p.kv, k_cache, p.batch, kMaxLength);
+  p.page_table = page_table.row();
+  p.page_table_stride = page_table ? page_table.stride(0) : 0;
   if (int64_t(p.batch) * p.capacity > kMaxTokens) {
     value_error(page_table ? "page_table" : "k_cache", " has room for ", p.capacity,
                 " tokens in each of ", p.batch, " sequences, expected at most ", kMaxTokens,
@@ -82,17 +63,6 @@ void check_mask(const Tensor& mask, AttentionParams& p) {
   p.mask_sequence_stride = is_shared ? 0 : mask.stride(0);
 }
 
-void check_softmax(const DecodeAttentionArgs& a, AttentionParams& p) {
-  p.scale = a.scale.value_or(1 / std::sqrt(double(std::max(p.kv.head_size, 1))));
-  if (a.window) {
-    if (*a.window < 1) value_error("window is ", *a.window, ", expected 1 or more, or None");
-    p.window = std::min(*a.window, kMaxLength);
-  }
-  if (a.softcap) p.softcap = SoftCap::of(checked_divisor("softcap", *a.softcap));
-  a.sinks.dtype({a.q.dtype(), DType::kFloat32}).shape(Shape{a.q.size(-2)}, "one per head of q");
-  p.sinks = a.sinks.row();
-}
-
 void check_outputs(const DecodeAttentionArgs& a, AttentionParams& p) {
   const Tensor& q = a.q;
   const DType dtype = a.out_dtype.value_or(q.dtype());
@@ -108,17 +78,6 @@ void check_outputs(const DecodeAttentionArgs& a, AttentionParams& p) {
   p.lse = head_rows(a.lse, q.rank() - 1);
 }
 
-void check_scratch(const Tensor& scratch, int64_t bytes) {
-  scratch.dtype(DType::kUInt8).rank_between(1, 1, "[bytes]");
-  if (scratch.size(0) < bytes) {
-    value_error("scratch has ", scratch.size(0), " bytes, expected at least ", bytes,
-                " (from decode_attention_scratch_bytes)");
-  }
-  if (bytes > 0 && !scratch.row().holds_vectors(1, 16)) {
-    value_error("scratch is strided or misaligned, expected contiguous bytes aligned to 16");
-  }
-}
-
 void decode_attention(Call& call, const DecodeAttentionArgs& a) {
   const Tensor& q = a.q;
   AttentionParams p{};
@@ -130,12 +89,12 @@ void decode_attention(Call& call, const DecodeAttentionArgs& a) {
   p.seq_lens = a.seq_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
   p.seq_starts = a.seq_starts.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
   p.q_lens = a.q_lens.dtype(kIndices).shape(Shape{p.batch}, kPerSequence).row();
-  check_softmax(a, p);
+  check_softmax(a, kMaxLength, p);
   check_outputs(a, p);
   p.batch_invariant = a.batch_invariant;
   p.layout = ScratchLayout::of(p.batch, p.drafts, q.size(-2), p.kv.heads, p.kv.head_size,
                                p.capacity, p.batch_invariant);
-  if (a.scratch) check_scratch(a.scratch, p.layout.bytes());
+  check_scratch(a.scratch, p.layout.bytes(), "decode_attention_scratch_bytes");
   for (const Tensor* array : {&a.k_cache, &a.v_cache, &a.page_table}) call.forbid_in_place(*array);
   call.finish_checks();
   if (q.size(-1) == 0 && a.lse.elements() > 0) {

@@ -88,7 +88,7 @@ struct PrefillParams {
 
   cpu::Work cpu_work() const {
     return {int64_t(q_offsets ? 1 : batch) * queries * q_heads,
-            int64_t(keys) * (head_size + value_size) / 8};
+            int64_t(std::min(keys, 1 << 20) + 8) * (head_size + value_size) / 8};
   }
 };
 
