@@ -87,22 +87,32 @@ def verify(host, op, *args, array_layout="contiguous", **kwargs):
     """Checks `op` against its reference, and returns its results as NumPy arrays.
 
     Where arrays are mutable, it runs again with every array in `array_layout` and into poisoned
-    outputs. That must give the same bits, and write nothing else.
+    outputs. That must give the same results, and write nothing else.
     """
     options = {name: host.put(value) for name, value in kwargs.items()}
     returned = op(*map(host.put, args), **options)
     assert isinstance(as_tuple(returned)[0], host.array_type) or op.__name__ in UPDATED
     results = fetch(host, returned)
     with unwatched():
-        _reference.check(results, getattr(_reference, op.__name__)(*args, **kwargs))
+        expected = getattr(_reference, op.__name__)(*args, **kwargs)
+        _reference.check(results, expected)
     if host.is_mutable:
-        assert_same_bits(_run_in_poison(host, op, args, kwargs, results, array_layout), results)
+        again = _run_in_poison(host, op, args, kwargs, results, array_layout)
+        if op.__name__ in LAYOUT_MATTERS:
+            with unwatched():
+                _reference.check(again, expected)
+        else:
+            assert_same_bits(again, results)
     return results
+
+
+#: Their bits may depend on the layout and on other rows, and their outputs may overlap no input.
+LAYOUT_MATTERS = ("attention", "varlen_attention", "paged_attention")
 
 
 #: The positions of the caches among an operator's arguments. They are its last results.
 UPDATED = {"append_kv": (0, 1), "rope_append_kv": (6, 7)}
-CACHES = {**UPDATED, "decode_attention": (1, 2)}
+CACHES = {**UPDATED, "decode_attention": (1, 2), "paged_attention": (1, 2)}
 
 
 def _run_in_poison(host, op, args, kwargs, results, layout):

@@ -30,10 +30,10 @@ def test_vmap(jax_host, jax, name, batched):
     chosen = range(len(sample.arrays))[
         {"first": slice(1), "last": slice(-1, None), "all": slice(None)}[batched]
     ]
-    items = [
-        sample.arrays,
-        [a[::-1].copy() if i in chosen else a for i, a in enumerate(sample.arrays)],
-    ]
+    others = [a[::-1].copy() for a in sample.arrays]
+    if name in ("varlen_attention", "paged_attention"):
+        others[-1] = sample.arrays[-1] // 2  # Offsets may not decrease.
+    items = [sample.arrays, [others[i] if i in chosen else a for i, a in enumerate(sample.arrays)]]
     stacked = [
         np.stack(pair) if i in chosen else pair[0]
         for i, pair in enumerate(zip(*items, strict=True))

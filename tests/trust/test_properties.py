@@ -5,6 +5,7 @@ import pytest
 from harness import (
     ACTIVATIONS,
     CACHES,
+    LAYOUT_MATTERS,
     QUANTIZED,
     UPDATED,
     as_tuple,
@@ -20,6 +21,7 @@ from layouts import Arbitrary
 from paged import paged
 
 import tvm_kernels as tk
+from tvm_kernels import _reference
 
 WIDTHS = st.integers(0, 70) | st.integers(1, 40).map(lambda n: 32 * n) | st.integers(4000, 4200)
 
@@ -174,6 +176,48 @@ def decode_attention(d):
     return (q, *cache), options | {"return_lse": True}
 
 
+def many_queries(d):
+    """Query heads, KV heads, D and Dv, and the options that all three operators take."""
+    heads, size, value_size = d.pick(1, 2), d.pick(64, 8, 40, 128), d.pick(None, 8, 72)
+    options = {"causal": d.pick(False, True), "window": d.draw(st.none() | st.integers(1, 90))}
+    q_heads = heads * d.pick(1, 2, 3)
+    options |= {"sinks": d.maybe(d.parameter(q_heads)), "return_lse": d.pick(True, False)}
+    return (q_heads, heads, size, value_size or size), options
+
+
+def offsets(d, batch, most):
+    steps = d.draw(st.lists(st.integers(0, most), min_size=batch + 1, max_size=batch + 1))
+    return np.cumsum(steps, dtype=d.pick("int32", "int64"))
+
+
+def attention(d):
+    (q_heads, heads, size, value_size), options = many_queries(d)
+    batch, queries, keys = d.pick(1, 2, 0), d.draw(st.integers(0, 70)), d.draw(st.integers(0, 140))
+    shape = [d.pick(n, 1) for n in (batch, q_heads, queries, keys)][d.draw(st.integers(0, 4)) :]
+    mask = d.pick(None, np.asarray(d.rng.random(shape) < 0.7), d.parameter(shape))
+    k, v = (d.array((batch, keys, heads, n)) for n in (size, value_size))
+    return (d.array((batch, queries, q_heads, size)), k, v), options | {"mask": mask}
+
+
+def varlen_attention(d):
+    (q_heads, heads, size, value_size), options = many_queries(d)
+    batch = d.pick(2, 0, 1, 3)
+    q_offsets, k_offsets = offsets(d, batch, 40), offsets(d, batch, 140)
+    q = d.array((q_offsets[-1] + d.pick(0, 2), q_heads, size))
+    k, v = (d.array((k_offsets[-1], heads, n)) for n in (size, value_size))
+    return (q, k, v, q_offsets, k_offsets), options
+
+
+def paged_attention(d):
+    (q_heads, heads, size, value_size), options = many_queries(d)
+    lengths = d.draw(st.lists(st.integers(0, 200), max_size=3))
+    stored, page_size = d.pick(d.dtype, "float8_e4m3fn"), d.draw(st.none() | st.integers(1, 48))
+    cache = paged(d.rng, lengths, heads, size, stored, page_size, value_size=value_size)
+    q_offsets = offsets(d, len(lengths), 40)
+    q = d.array((q_offsets[-1] + d.pick(0, 2), q_heads, size))
+    return (q, *cache, q_offsets), options | {"batch_invariant": d.pick(False, True)}
+
+
 FAMILIES = [
     *(
         fused_rms_norm,
@@ -184,6 +228,7 @@ FAMILIES = [
         timestep_embedding,
     ),
     *(merge_attention, rope, rope_append_kv, decode_attention),
+    *(attention, varlen_attention, paged_attention),
 ]
 
 
@@ -198,6 +243,7 @@ def test_any_strides_and_aliases_give_the_reference(backend, get_host, family, d
     args, options = family(d)
     op = getattr(tk, name)
     expected = as_tuple(verify(backend, op, *args, **options))
+    reference = getattr(_reference, name)(*args, **options) if name in LAYOUT_MATTERS else None
 
     def place(key, value):
         if isinstance(value, np.ndarray):
@@ -215,7 +261,7 @@ def test_any_strides_and_aliases_give_the_reference(backend, get_host, family, d
             continue
         fitting = [
             k
-            for k in (0, 1)[: 1 if "rope" in name else 2]
+            for k in (0, 1)[: 0 if name in LAYOUT_MATTERS else 1 if "rope" in name else 2]
             if k in placed and k not in written and k not in CACHES.get(name, ())
         ]
         alias = d.pick(
@@ -226,6 +272,9 @@ def test_any_strides_and_aliases_give_the_reference(backend, get_host, family, d
             place(f"out{i}", poison(result.shape, result.dtype)) if alias is None else args[alias]
         )
     results = fetch(host, op(*args, **options, out=outs if len(outs) > 1 else outs[0]))
-    assert_same_bits(results, expected)
+    if reference is None:
+        assert_same_bits(results, expected)
+    else:
+        _reference.check(results, reference)
     for key, array in placed.items():
         array.assert_unchanged(but_for_the_array=key in written)

@@ -69,8 +69,8 @@ def attention(
         k: `[B, Sk, Hkv, D]`, of q's dtype.
         v: `[B, Sk, Hkv, Dv]`, of q's dtype. Dv is a multiple of 8, up to 512.
         causal: A query sees the positions up to its own.
-        mask: Broadcasts to `[B, Hq, Sq, Sk]`. Either bool, where True is seen, or of q's dtype or
-            float32, and added to the logits after `softcap`. Only False and -inf hide a key.
+        mask: Broadcasts to `[B, Hq, Sq, Sk]`. Either bool, where True is seen, or of any float
+            dtype, and added to the logits after `softcap`. Only False and -inf hide a key.
         scale: Of the logits; `1 / sqrt(D)` by default.
         window: A query sees the keys at a distance below `window` from its position: on the left
             if `causal`, and on both sides if not.

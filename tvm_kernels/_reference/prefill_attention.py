@@ -122,7 +122,7 @@ def _attention_sample(m: Model) -> Sample | None:
     q = m.normal(2, queries, 4 * m.heads, m.head_size)
     k, v = m.normal(2, 2, keys, m.heads, m.head_size)
     mask = m.optional(mask=m.rng.random((2, 1, queries, keys)) < 0.7)
-    return call(q, k, v, causal=m.tokens % 2 == 0, return_lse=True, **mask, **_sinks(m))
+    return call(q, k, v, causal=m.head_size != 64, return_lse=True, **mask, **_sinks(m))
 
 
 @reference(_attention_sample)
@@ -161,7 +161,7 @@ def _varlen_sample(m: Model) -> Sample | None:
     q, offsets = _packed_queries(m)
     k, v = m.normal(2, 3 * len(q), m.heads, m.head_size)
     more = m.optional(k_offsets=3 * offsets) | _sinks(m)
-    return call(q, k, v, offsets, causal=m.tokens % 2 == 0, return_lse=True, **more)
+    return call(q, k, v, offsets, causal=m.head_size != 64, return_lse=True, **more)
 
 
 @reference(_varlen_sample)

@@ -76,7 +76,7 @@ void check_keys_and_values(const Tensor& q, const Tensor& k, const Tensor& v, Pa
 
 void check_mask(const Tensor& mask, Params& p) {
   if (!mask) return;
-  mask.dtype({DType::kBool, p.q.dtype, DType::kFloat32})
+  mask.dtype({DType::kBool, kActivations})
       .broadcasts_to(Shape{p.batch, p.q_heads, p.queries, p.keys}, "[B, Hq, Sq, Sk]");
   const auto stride = [&](int axis) { return -axis <= mask.rank() ? mask.stride(axis) : 0; };
   p.mask = {{mask.data(), stride(-1), mask.dtype()}, stride(-4), stride(-2), stride(-3)};
