@@ -32,7 +32,7 @@ def test_every_operator_is_drawn_and_agrees_with_its_pytorch_code(sweep, torch_h
 
 
 def test_cases_are_large_and_follow_from_the_seed(sweep):
-    cases = sweep.cases("cuda", 40, 0)
+    cases = sweep.cases("cuda", 3 * len(OPERATORS), 0)
     assert min(case.bytes for case in cases) >= 32 * 2**20
     assert sum("torch.compile" in case.contenders for case in cases) == 30
     few, others = ([case.name for case in sweep.cases("cuda", 3, seed)] for seed in (0, 1))

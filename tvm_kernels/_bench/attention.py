@@ -103,29 +103,34 @@ def sdpa(a: Inputs) -> Any:
 
 
 @functools.cache
-def _workspace(owner: str) -> Any:
+def workspace(owner: str) -> Any:
     return torch.zeros(256 * MB, dtype=torch.uint8, device="cuda")
+
+
+def page_lists(a: Inputs) -> tuple[Any, Any, Any]:
+    """As FlashInfer plans from them: where each starts, the pages, and the tokens in each last."""
+    starts = functional.pad(((a.seq_lens + PAGE_SIZE - 1) // PAGE_SIZE).cumsum(0), (1, 0)).int()
+    return starts, a.pages, (a.seq_lens - 1) % PAGE_SIZE + 1
 
 
 def flashinfer_batch_decode(a: Inputs) -> Any:
     import flashinfer
 
     wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-        _workspace("batch decode"), "HND", use_tensor_cores=True
+        workspace("batch decode"), "HND", use_tensor_cores=True
     )
-    starts = functional.pad(((a.seq_lens + PAGE_SIZE - 1) // PAGE_SIZE).cumsum(0), (1, 0)).int()
     sizes = (a.q.shape[1], a.k.shape[1], HEAD_SIZE, PAGE_SIZE)
     # By itself it does not split a long sequence among short ones.
     split = {"fixed_split_size": 64} if len(set(a.lengths)) > 1 else {}
     dtypes = {"q_data_type": a.q.dtype, "kv_data_type": a.k.dtype}
-    wrapper.plan(starts, a.pages, (a.seq_lens - 1) % PAGE_SIZE + 1, *sizes, **dtypes, **split)
-    return lambda: wrapper.run(a.q, (a.k, a.v))
+    wrapper.plan(*page_lists(a), *sizes, **dtypes, **split)
+    return functools.partial(wrapper.run, a.q, (a.k, a.v))
 
 
 def flashinfer_xqa(a: Inputs) -> Any:
     from flashinfer.decode import xqa_batch_decode_with_kv_cache
 
-    arguments = ((a.k, a.v), _workspace("xqa"), a.table, a.seq_lens, max(a.lengths))
+    arguments = ((a.k, a.v), workspace("xqa"), a.table, a.seq_lens, max(a.lengths))
     return lambda: xqa_batch_decode_with_kv_cache(a.q, *arguments, HEAD_SIZE**-0.5, kv_layout="HND")
 
 

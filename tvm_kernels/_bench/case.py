@@ -41,6 +41,8 @@ class Case:
     #: Timed for comparison, but not peers: they do other work.
     others: Mapping[str, Contender] = field(default_factory=dict)
     ceiling: str | None = None
+    #: What a "product" ceiling computes. The others move `bytes`.
+    flops: int = 0
     #: The largest relative L2 error: a few roundings of bfloat16 by default.
     tolerance: float = 0.005
     #: One of `timing.CLOCKS`, if not the device's own.

@@ -1,4 +1,4 @@
-"""How fast the memory is: a copy, and a kernel that only reads."""
+"""How fast the hardware is: a copy, a kernel that only reads, and a matrix product."""
 
 import functools
 
@@ -6,7 +6,7 @@ import torch
 
 import tvm_kernels as tk
 
-from .case import Call
+from .case import Call, random
 
 _THREADS, _VECTORS = 256, 4
 
@@ -63,5 +63,14 @@ def _read(size: int, device: str) -> Call:
     return functools.partial(_kernel(_READ, "read"), *arguments, grid=grid, block=_THREADS)
 
 
+def product(flops: int, device: str) -> Call:
+    """Of nearly square matrices: in bfloat16 on a GPU, and in float32 on the CPU."""
+    side = 256 * max(round((flops / 2) ** (1 / 3) / 256), 1)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    rows = max(round(flops / (2 * side**2)), 1)
+    a, b = random(device, rows, side, dtype=dtype), random(device, side, side, dtype=dtype)
+    return functools.partial(torch.mm, a, b.T, out=torch.empty_like(a))
+
+
 #: Of a GPU. The fastest counts, since in a graph `copy_` sometimes goes to the slower copy engine.
-CEILINGS = {"copy": (library_copy, _kernel_copy), "read": (_read,)}
+CEILINGS = {"copy": (library_copy, _kernel_copy), "read": (_read,), "product": (product,)}

@@ -9,7 +9,7 @@ import torch
 
 import tvm_kernels as tk
 
-from . import attention, rows
+from . import attention, prefill, rows
 from .case import OURS, Call, Case, Contender, Inputs, Target, direct, random, with_pytorch
 
 WIDTH = 4096
@@ -94,3 +94,12 @@ def cases() -> Iterator[Case]:
             bytes=attention.cache_bytes([length] * batch, 8, dtype),
             targets=(Target("peers", 1.5),),
         )
+    yield prefill.make_case(
+        "cpu",
+        "prefill, float32, 1 x 1024",
+        prefill.even(1, 1024, dtype=torch.float32),
+        Target("peers", 1),
+        peers={"sdpa": prefill.sdpa},
+        device="cpu",
+        is_dense=True,
+    )

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from . import attention, cpu, host, layer_ops, llama_layer, ltx_block, rows, timing
+from . import attention, cpu, host, layer_ops, llama_layer, ltx_block, prefill, rows, timing
 from .case import MB, OURS, Case, Contender, Result
-from .ceilings import CEILINGS, library_copy
+from .ceilings import CEILINGS, library_copy, product
 
 #: Another library's result may be this far off, so that a lossy float8 path still counts.
 PEER_TOLERANCE = 0.05
@@ -24,7 +24,7 @@ _BYTES_PER_PROCESS = 7 * 1024 * MB
 
 @functools.cache
 def all_cases() -> list[Case]:
-    families = (rows, layer_ops, attention, llama_layer, ltx_block, host, cpu)
+    families = (rows, layer_ops, attention, prefill, llama_layer, ltx_block, host, cpu)
     cases = [case for family in families for case in family.cases()]
     groups = list(dict.fromkeys(case.group for case in cases))
     return sorted(cases, key=lambda case: groups.index(case.group))
@@ -94,12 +94,15 @@ def measure_case(case: Case, peers: str) -> Result:
         except Exception as error:  # A peer's failure is a result too.
             result.failures[name] = _describe(error)
     if clock in timing.CLOCKS_IN_TURNS:
-        if case.ceiling:
+        if case.ceiling == "product":
+            in_turns["ceiling"] = [product(case.flops, "cpu")]
+        elif case.ceiling:
             in_turns["ceiling"] = [library_copy(case.bytes, "cpu") for _ in sets]
         result.times = timing.CLOCKS_IN_TURNS[clock](in_turns)
     elif case.ceiling:
         try:
-            result.times["ceiling"] = _gpu_ceiling(case.ceiling, case.bytes, len(sets))
+            size = case.flops if case.ceiling == "product" else case.bytes
+            result.times["ceiling"] = _gpu_ceiling(case.ceiling, size, len(sets))
         except RuntimeError as error:
             result.failures["ceiling"] = _describe(error)
     return result

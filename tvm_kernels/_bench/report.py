@@ -17,6 +17,8 @@ _MEANS = {
     ),
     "decode bfloat16": (1.05, lambda r: r.group == "decode bfloat16"),
     "decode float8": (1.2, lambda r: r.group == "decode float8"),
+    "prefill": (1.0, lambda r: r.group == "prefill"),
+    "prefill, paged": (1.1, lambda r: r.group == "prefill, paged"),
 }
 _VERDICTS = {True: "holds", False: "**missed**", None: "-"}
 

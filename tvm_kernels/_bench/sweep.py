@@ -1,5 +1,6 @@
 """Seeded random shapes, dtypes and views of every operator, to find those that are slow."""
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -10,7 +11,7 @@ import torch
 import tvm_kernels as tk
 
 from .._dtypes import dtype_name
-from . import attention
+from . import attention, prefill
 from .case import MB, OURS, Case, Inputs, Target, compiled, direct, eager
 from .rows import FLOAT8
 from .sweep_calls import CALLS, Draw, View
@@ -25,6 +26,11 @@ ELEMENTS = 11 * MB
 
 #: These write their caches, and their PyTorch code does only enough to check them.
 _APPENDS = ("append_kv", "rope_append_kv")
+
+_PREFILLS = ("attention", "varlen_attention", "paged_attention")
+
+#: From about this many operations for each byte, a GPU's arithmetic takes longer than its memory.
+_FLOPS_PER_BYTE = 250
 
 
 def touched_bytes(array: Any) -> int:
@@ -111,18 +117,47 @@ def _decode_case(d: Draw, device: str) -> Case:
     )
 
 
+def _prefill_case(operator: str, d: Draw, device: str) -> Case:
+    kv_heads, group, size = d.pick(1, 2, 4, 8), d.pick(1, 4, 7, 8), d.heads()[1]
+    tokens, is_dense = d.tokens(group * kv_heads * size), operator == "attention"
+    # The work grows with the square of the length, which the CPU could not afford.
+    shrink = 1 if device == "cuda" else 16
+    longest = min(d.pick(256, 1000, 2048, 8192) // shrink, tokens)
+    prefix = d.pick(0, 0, 77, 4000) // shrink if longest >= 512 // shrink else 0
+    queries: list[int] = []
+    while sum(queries) < tokens:
+        queries.append(longest if is_dense else d.rng.randint(1, longest))
+    keys = tuple(count + prefix for count in queries)
+    shape = prefill.Shape(
+        tuple(queries), keys, group * kv_heads, kv_heads, size, d.pick(True, False)
+    )
+    stored = d.pick(torch.bfloat16, FLOAT8) if operator == "paged_attention" else None
+    name = (
+        f"{operator}, {len(queries)} sequences of up to {longest} tokens after {prefix}, "
+        f"{shape.q_heads} and {kv_heads} heads of {size}, {dtype_name(stored or shape.dtype)}"
+        + ", causal"
+        * shape.causal
+    )
+    case = prefill.make_case("sweep", name, shape, device=device, stored=stored, is_dense=is_dense)
+    is_arithmetic = device == "cpu" or shape.flops >= _FLOPS_PER_BYTE * case.bytes
+    return dataclasses.replace(
+        case, flops=shape.flops, ceiling="product" if is_arithmetic else "copy"
+    )
+
+
 @functools.cache
 def cases(device: str, count: int, seed: int, elements: int = ELEMENTS) -> list[Case]:
     """The operators take turns. A case depends on the seed and its number, and not on `count`."""
-    operators = [*CALLS, "decode_attention"]
+    operators = [*CALLS, "decode_attention", *_PREFILLS]
     found: list[Case] = []
     for number in range(count):
         rng, operator = random.Random(f"{seed} {number}"), operators[number % len(operators)]
         d = Draw(rng, round(elements * 4 ** rng.random()))
         is_compiled = sum(len(case.contenders) > 1 for case in found) < COMPILED_CASES
-        found.append(
-            _row_case(operator, d, device, is_compiled)
-            if operator in CALLS
-            else _decode_case(d, device)
-        )
+        if operator in CALLS:
+            found.append(_row_case(operator, d, device, is_compiled))
+        elif operator in _PREFILLS:
+            found.append(_prefill_case(operator, d, device))
+        else:
+            found.append(_decode_case(d, device))
     return found
