@@ -67,33 +67,52 @@ struct Unaligned : Aligned {
   }
   TK_DEVICE static Floats load(const Row& row, int64_t column) {
     if (Aligned::can_fetch(row)) return Aligned::widen(fetch(row, column), row.dtype);
-    Array<Pieces, kSize / 4> quads;
-#pragma unroll
-    for (int i = 0; i < quads.kSize; ++i)
-      quads[i] = {row.data + sizeof(float) * (column + 4 * i), sizeof(Raw), true};
-    return bit_cast<Floats>(map(quads, [](const Raw& quad) { return quad; }));
+    return load_floats(reinterpret_cast<const float*>(row.data) + column);
   }
 
   TK_DEVICE static void store(const Row& row, int64_t column, const Floats& values) {
     const Raw raw = Aligned::narrow(values, row.dtype);
     const int head = kSize - misalignment(row, column);
     if (head == kSize) return Aligned::put(row, column, raw);
-    const auto store_own = [&]<class Element, int N>(const Array<Element, N>& elements) {
+    put_elements(row, column, raw, [&](int i) { return (i < head) == (column == 0); });
+  }
+
+  /// Stores, one by one, the elements i for which `is_stored(i)` holds.
+  template <class F>
+  TK_DEVICE static void put_elements(const Row& row, int64_t column, const Raw& raw, F is_stored) {
+    const auto store_as = [&]<class Element, int N>(const Array<Element, N>& elements) {
       auto* target = reinterpret_cast<Element*>(Aligned::address(row, column));
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        if ((i < head) == (column == 0))
-          device::store(target + i, Array<Element, 1>{{elements[i]}});
+        if (is_stored(i)) device::store(target + i, Array<Element, 1>{{elements[i]}});
       }
     };
     if constexpr (kSame<Aligned, Mixed>) {
-      if (row.dtype == DType::kFloat32) return store_own(raw);
+      if (row.dtype == DType::kFloat32) return store_as(raw);
     }
-    store_own(bit_cast<Array<uint16, 8>>(raw));
+    store_as(bit_cast<Array<uint16, 8>>(raw));
   }
 
  private:
   TK_DEVICE static int element_size(const Row& row) { return float_size(Aligned::dtype_of(row)); }
+
+  // As aligned pairs and two single floats. A warp's vectors are so far apart that each of these
+  // loads costs L1 as much as a whole one.
+  TK_DEVICE static Floats load_floats(const float* source) {
+    const bool is_split = uintptr_t(source) & sizeof(float);
+    Array<Array<float, 2>, kSize / 2 - 1> pairs;
+#pragma unroll
+    for (int i = 0; i < pairs.kSize; ++i) pairs[i] = device::load<2>(source + is_split + 2 * i);
+    const float single = device::load<1>(source + (is_split ? 0 : kSize - 2))[0];
+    Floats values;
+    values[kSize - 1] = device::load<1>(source + kSize - 1)[0];
+    const auto inner = [&](int i) {
+      return i < 0 || i == kSize - 2 ? single : pairs[i / 2][i % 2];
+    };
+#pragma unroll
+    for (int i = 0; i < kSize - 1; ++i) values[i] = is_split ? inner(i - 1) : inner(i);
+    return values;
+  }
 };
 
 template <class Access>

@@ -29,7 +29,15 @@ def test_shapes(backend, shape, rng):
     verify(backend, tk.merge_attention, *parts(rng, shape, "bfloat16"))
 
 
-@pytest.mark.parametrize("width", [64, 5000])
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("width", [9, 72, 250, 264, 1025])
+def test_rows_off_alignment(backend, dtype, width, rng):
+    verify(
+        backend, tk.merge_attention, *parts(rng, (7, 13, width), dtype), array_layout="misaligned"
+    )
+
+
+@pytest.mark.parametrize("width", [64, 77, 5000, 5001])
 def test_in_place(backend, width, rng):
     values = parts(rng, (40, width), "float16")
     for first in (0, 2):

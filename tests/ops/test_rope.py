@@ -165,6 +165,37 @@ def test_heads_taken_in_turns(backend, heads, norm, interleaved, pairs, rng):
     assert_same_bits(many, few[order])
 
 
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize(
+    ("heads", "size", "norm"),
+    [(4, 72, 288), (13, 72, 72), (13, 80, (13, 80)), (11, 96, 1056), (40, 256, 10240), (9, 64, 0)],
+)
+def test_many_tokens_off_alignment_have_the_bits_of_few(backend, dtype, heads, size, norm, rng):
+    """Two batches share the angles, so their tokens are not one axis."""
+    x = normal(rng, (2, 8, heads, size), dtype)
+    angles = tables(rng, (8, size // 2), pick(rng, dtype, "float32"))
+    weight = normal(rng, norm, pick(rng, dtype, "float32")) if norm else None
+    few = verify(backend, tk.rope, x, *angles, norm_weight=weight, array_layout="stepped")
+    order = rng.integers(0, 8, 2_200_000 // (heads * size))
+    view, *others = backend.put(x[:, order], "misaligned"), *(backend.put(a[order]) for a in angles)
+    for out in (None, view):
+        many = tk.rope(view, *others, norm_weight=backend.put(weight), out=out)
+        assert_same_bits(backend.get(many), few[:, order])
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_append_from_heads_off_alignment(backend, dtype, is_quantized, rng):
+    q, k, v = (normal(rng, (2500, heads, 72), dtype) for heads in (10, 3, 3))
+    cache = caches(rng, 3, 72, "float8_e4m3fn" if is_quantized else dtype, 16, pages=160)
+    slots = rng.permutation(np.arange(-50, 2560))[:2500]
+    others = (*tables(rng, (99, 36), dtype), rng.integers(0, 99, 2500), *cache, slots)
+    options = {"k_norm_weight": normal(rng, (3, 72), dtype), "v_scale": 0.5 if is_quantized else 1}
+    expected = verify(backend, tk.rope_append_kv, q, k, v, *others, **options)
+    views = [backend.put(array, "misaligned") for array in (q, k, v)]
+    assert_same_bits(call(backend, tk.rope_append_kv, *views, *others, **options), expected)
+
+
 def test_head_size_46_reads_back_exactly(backend, rng):
     k, v = (normal(rng, (3, 3, 46), "float16") for _ in range(2))
     slots = np.array([5, 22, 1])
@@ -191,6 +222,19 @@ def test_position_outside_the_table(backend, position, pairs, rng):
         y = call(backend, tk.rope, x, *angles, positions=np.array([4, position]))
         assert np.isnan(y[1]).all()
         assert_same_bits(y[0], verify(backend, tk.rope, x[0], *angles, positions=np.array(4)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("norm", [72, 5 * 72])
+def test_a_lost_token_leaves_the_norms_of_others(get_host, norm, rng):
+    host, positions = get_host("torch-cuda"), rng.integers(0, 9, 40)
+    x, angles = normal(rng, (40, 5, 72), "bfloat16"), tables(rng, (9, 24), "float32")
+    options = {"norm_weight": normal(rng, norm, "bfloat16"), "positions": positions}
+    expected, is_lost = verify(host, tk.rope, x, *angles, **options), rng.random(40) < 0.3
+    positions[is_lost] = -1
+    y = call(host, tk.rope, x, *angles, **options)
+    assert np.isnan(y[is_lost]).all()
+    assert_same_bits(y[~is_lost], expected[~is_lost])
 
 
 @pytest.mark.parametrize("slot", [24, 2**32 + 1])

@@ -44,12 +44,20 @@ def test_many_narrow_rows(backend, count, dim, rng):
     verify(backend, tk.timestep_embedding, t, dim, downscale_freq_shift=0)
 
 
+@pytest.mark.parametrize("dim", [99, 264, 515])
+@pytest.mark.parametrize("layout", ["padded", "transposed"])
+def test_many_rows_on_two_axes(backend, dim, layout, rng):
+    t = rng.uniform(0, 1000, (70, 90)).astype(np.float32)
+    verify(backend, tk.timestep_embedding, t, dim, dtype="bfloat16", array_layout=layout)
+
+
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-def test_a_row_does_not_depend_on_the_others(backend, dtype, rng):
+@pytest.mark.parametrize("dim", [99, 512, 515])
+def test_a_row_does_not_depend_on_the_others(backend, dtype, dim, rng):
     t = rng.uniform(0, 1000, 5000).astype(np.float32)
-    t[1:3] = np.nan, np.inf
-    few, many = (call(backend, tk.timestep_embedding, own, 512, dtype=dtype) for own in (t[:9], t))
-    assert_same_bits(few, many[:9])
+    t[1:10] = np.nan, np.inf, 0, -0.0, -5e15, 8e15, 2e16, -1e17, 3e38
+    few, many = (call(backend, tk.timestep_embedding, own, dim, dtype=dtype) for own in (t[:20], t))
+    assert_same_bits(few, many[:20])
 
 
 def test_large_angles_keep_float32_accuracy(backend):

@@ -120,33 +120,48 @@ def test_other_row_kernels(reach, dtype, layout, rng):
         assert reach(tk.gated_activation, x, x, activation=kind, **view) == [
             f"activation<{access}>"
         ]
-    assert reach(tk.merge_attention, x, lse, x, -lse, **view) == [f"rows<{aligned}>"]
+    assert reach(tk.merge_attention, x, lse, x, -lse, **view) == [f"rows<{access}>"]
     for weight, normed in ((None, ""), (x[0, 0], ", normed")):
-        assert reach(tk.rope, x, angles, angles, norm_weight=weight, **view) == [
-            f"resident<{aligned}{normed}>" if layout == "contiguous" else "walking"
-        ]
+        kernels = {
+            "contiguous": f"resident<{aligned}{normed}>",
+            "misaligned": f"exchanging<{ACCESSES[dtype]}, usual>",
+            "stepped": "walking",
+        }
+        assert reach(tk.rope, x, angles, angles, norm_weight=weight, **view) == [kernels[layout]]
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-@pytest.mark.parametrize(("pairs", "norm"), [(47, 0), (48, 96), (48, 5 * 96)])
+@pytest.mark.parametrize(("pairs", "norm"), [(47, 0), (46, 96), (48, 96), (48, 5 * 96)])
 def test_rope_by_exchange(reach, dtype, pairs, norm, rng):
     x, angles = normal(rng, (7, 5, 96), dtype), normal(rng, (7, pairs), "float32")
     weight = normal(rng, norm, dtype) if norm else None
     kernels = reach(tk.rope, x, angles, angles, norm_weight=weight)
-    assert kernels == [f"exchanging<{ACCESSES[dtype]}>"]
+    assert kernels == [f"exchanging<{ACCESSES[dtype]}{', usual' * (pairs == 48)}>"]
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-def test_rope_across_heads(reach, dtype, rng):
+def test_append_by_exchange(get_host, dtype, rng):
+    host, x = get_host("torch-cuda"), normal(rng, (7, 5, 96), dtype)
+    angles, cache = normal(rng, (7, 48), "float32"), normal(rng, (2, 4, 5, 96), dtype)
+    arrays = (x, x, x, angles, angles, None, cache, cache, rng.permutation(8)[:7])
+    verify(host, tk.rope_append_kv, *arrays, k_norm_weight=x[0, 0])
+    kernel = explain(host, tk.rope_append_kv, *arrays, k_norm_weight=x[0, 0])
+    assert f"exchanging<{ACCESSES[dtype]}, usual, appending>" in kernel
+
+
+@pytest.mark.parametrize("dtype", ACTIVATIONS)
+def test_large_rope_is_by_exchange(reach, dtype, rng):
     x, angles = normal(rng, (1200, 32, 128), dtype), normal(rng, (9, 64), "float32")
     options = {"positions": rng.integers(0, 9, 1200), "norm_weight": normal(rng, 4096, dtype)}
-    assert reach(tk.rope, x, angles, angles, **options) == [f"across<{ACCESSES[dtype]}>"]
+    kernels = reach(tk.rope, x, angles, angles, **options)
+    assert kernels == [f"exchanging<{ACCESSES[dtype]}, usual>"]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32", "float64"])
 def test_timestep_kernels(reach, dtype, rng):
     t = rng.uniform(0, 255, 5000).astype(dtype)
-    assert reach(tk.timestep_embedding, t, 512) == ["embedding<4>"]
+    assert reach(tk.timestep_embedding, t, 512) == ["embedding<8, aligned>"]
+    assert reach(tk.timestep_embedding, t, 515) == ["embedding<4>"]
     assert reach(tk.timestep_embedding, t[:2], 510) == ["embedding<1>"]
     assert reach(tk.timestep_embedding, t[:2], 512) == ["embedding<1>"]
 

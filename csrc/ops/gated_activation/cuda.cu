@@ -19,13 +19,13 @@ struct Math {
 
 template <class Access, Activation kKind>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    activation_kernel(const __grid_constant__ Params p, Access access, int prefetching_blocks) {
+    activation_kernel(const __grid_constant__ Params p, Access access, ElementwisePlan plan) {
   Row gate, up, y;
-  const auto [row, column, inside] = Place<Access>(p.rows, [&](const RowIndex& at) {
+  const auto [row, column, inside] = Place<Access>(p.rows, plan, [&](const auto& at) {
     gate = p.gate[at], up = p.up[at];
     return y = p.y[at];
   });
-  if (inside && blockIdx.x < prefetching_blocks) {
+  if (inside && blockIdx.x < plan.prefetching_blocks) {
     prefetch_l2(gate.address(column));
     if (p.up) prefetch_l2(up.address(column));
   }
@@ -54,7 +54,7 @@ void run(const Params& p, const Launcher& launcher) {
     launcher.launch(
         kernel, elementwise_shape<Access>(p.rows),
         [] { return elementwise_variant<Access>("activation"); }, p, access,
-        launcher.device().prefetching_blocks(kElementwiseThreads));
+        elementwise_plan<Access>(p.rows, launcher.device()));
   });
 }
 

@@ -1,10 +1,7 @@
 #include <tvm_kernels/device/dependency.cuh>
 
-#include <algorithm>
-#include <bit>
+#include "cuda/elementwise.cuh"
 
-#include "cuda/row_access.cuh"
-#include "cuda/runtime.h"
 #include "ops/merge_attention/params.h"
 
 namespace tvm_kernels::cuda {
@@ -12,45 +9,94 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A row stays within a warp, which can then replace an lse that all of its lanes have read.
+// Per lane. They share the cost of the rows' addresses and weights, and take registers.
+template <class Access>
+constexpr int kVectors = kSame<Access, Strided> ? 1 : 2;
+
+struct MergePlan {
+  int warp_rows;
+  int64_t row_vectors;
+  Divisor row_of_vector;  // All zeros, and so is its quotient, where a warp has one row.
+};
+
+// A warp takes a few rows. A lane finds the addresses and the weights of one, and replaces its lse.
+// The vectors are numbered across the rows, so that no width leaves lanes idle.
 template <class Access>
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(const __grid_constant__ MergeParams p, Access access) {
-  using Floats = typename Access::Floats;
-  const int64_t row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
-  const bool is_live = row < p.rows.count;
+    merge_kernel(const __grid_constant__ MergeParams p, Access access, MergePlan plan) {
+  const int64_t first = (int64_t(blockIdx.x) * blockDim.y + threadIdx.y) * plan.warp_rows;
+  if (first >= p.rows.count) return;
+  const int rows = min(p.rows.count - first, int64_t(plan.warp_rows));
+  const int64_t count = rows * plan.row_vectors;
   Row a, b, out, lse_a, lse_b, lse;
-  p.rows.at_row(is_live ? row : 0, [&](const RowIndex& at) {
+  with_row_index(p.rows, first + min(threadIdx.x, rows - 1), [&](const auto& at) {
     a = p.o_a[at], b = p.o_b[at], out = p.out[at];
     lse_a = p.lse_a[at], lse_b = p.lse_b[at], lse = p.lse[at];
   });
+  const DType dtype = std::is_base_of_v<Mixed, Access> ? DType::kFloat32 : p.out.dtype;
+  const auto of_lane = [&](const Row& own, int lane) {
+    return Row{reinterpret_cast<char*>(__shfl_sync(kAllLanes, uint64(own.data), lane)), own.step,
+               dtype};
+  };
   wait_for_previous_kernel();
   release_next_kernel();
 
-  const auto read = [&](const Row& row) {
-    return is_live ? load_float(row.data, DType::kFloat32) : 0;
-  };
-  const float first = read(lse_a), second = read(lse_b);
-  for (int64_t column = threadIdx.x * Access::kSize; is_live && column < p.rows.width;
-       column += blockDim.x * Access::kSize) {
-    const Floats own_a = access.load(a, column), own_b = access.load(b, column);
-    const MergeWeights w(first, second);
-    const Floats from_a = w.has_a ? own_a * w.a : Floats{};
-    access.store(out, column, w.has_b ? from_a + own_b * w.b : from_a);
-  }
-  __syncwarp();
-  if (is_live && threadIdx.x == 0)
-    *reinterpret_cast<float*>(lse.data) = MergeWeights(first, second).lse;
+  const float own_a = load_float(lse_a.data, DType::kFloat32),
+              own_b = load_float(lse_b.data, DType::kFloat32);
+  int64_t start = 0;
+#pragma unroll 1
+  do {
+    struct Vector {
+      int lane;
+      Row out;
+      int64_t column;
+      bool inside;
+      decltype(access.fetch(a, 0)) a, b;
+    } vectors[kVectors<Access>];
+#pragma unroll
+    for (Vector& v : vectors) {
+      // A lane past the end reads the last vector again, so that no load has a condition.
+      const int64_t own = start + threadIdx.x, index = min(own, count - 1);
+      v.lane = plan.row_of_vector.divide(index);
+      v.out = of_lane(out, v.lane);
+      v.inside = find_column<Access>(v.out, p.rows.width, index - v.lane * plan.row_of_vector.value,
+                                     v.column) &
+                 (own < count);
+      v.a = access.fetch(of_lane(a, v.lane), v.column);
+      v.b = access.fetch(of_lane(b, v.lane), v.column);
+      start += kWarpSize;
+    }
+    // These shuffles keep the weights from being found before the loop, where the loads would wait.
+    const int own = min(threadIdx.x, rows - 1);
+    const MergeWeights w(__shfl_sync(kAllLanes, own_a, own), __shfl_sync(kAllLanes, own_b, own));
+#pragma unroll
+    for (const Vector& v : vectors) {
+      // A negative weight marks an empty part.
+      const float of_a = __shfl_sync(kAllLanes, w.has_a ? w.a : -1, v.lane);
+      const float of_b = __shfl_sync(kAllLanes, w.has_b ? w.b : -1, v.lane);
+      typename Access::Floats sum{};
+      if (!(of_a < 0)) sum = access.widen(v.a, dtype) * of_a;
+      if (!(of_b < 0)) sum += access.widen(v.b, dtype) * of_b;
+      if (v.inside) access.store(v.out, v.column, sum);
+    }
+    if (threadIdx.x < rows) *reinterpret_cast<float*>(lse.data) = w.lse;
+  } while (start < count);
 }
 
 template <class Access>
 void launch(const MergeParams& p, Access access, const Launcher& launcher) {
-  const int64_t vectors = ceil_div<int64_t>(p.rows.width, Access::kSize);
-  const int threads = std::bit_ceil<unsigned>(std::clamp<int64_t>(vectors, 1, kWarpSize));
-  const LaunchShape shape{ceil_div<int64_t>(p.rows.count, kThreads / threads), threads,
-                          kThreads / threads};
+  const int64_t vectors = hold_vectors(Access::kSize, p.out)
+                              ? ceil_div<int64_t>(p.rows.width, Access::kSize)
+                              : row_vectors<Access>(p.rows);
+  MergePlan plan{.row_vectors = std::max<int64_t>(vectors, 1)};
+  plan.warp_rows =
+      std::clamp<int64_t>(kWarpSize * kVectors<Access> / plan.row_vectors, 1, kWarpSize);
+  if (plan.warp_rows > 1) plan.row_of_vector = Divisor::of(plan.row_vectors);
+  constexpr int kWarps = kThreads / kWarpSize;
   launcher.launch(
-      merge_kernel<Access>, shape, [] { return concat("rows<", Access::kName, ">"); }, p, access);
+      merge_kernel<Access>,
+      {ceil_div<int64_t>(p.rows.count, kWarps * plan.warp_rows), kWarpSize, kWarps},
+      [] { return elementwise_variant<Access>("rows"); }, p, access, plan);
 }
 
 }  // namespace
@@ -58,10 +104,11 @@ void launch(const MergeParams& p, Access access, const Launcher& launcher) {
 template <>
 void run(const MergeParams& p, const Launcher& launcher) {
   const auto is_aligned = [&](int elements) {
-    return p.rows.width % elements == 0 && hold_vectors(elements, p.o_a, p.o_b, p.out);
+    return p.rows.width > 0 && p.rows.width % elements == 0 &&
+           hold_vectors(elements, p.o_a, p.o_b, p.out);
   };
-  with_best_access(p.out.dtype, p.rows.width, is_aligned,
-                   [&](auto access) { launch(p, access, launcher); });
+  with_elementwise_access(p.out.dtype, p.rows.width, is_aligned,
+                          [&](auto access) { launch(p, access, launcher); });
 }
 
 }  // namespace tvm_kernels::cuda

@@ -11,13 +11,13 @@ using Params = GateParams;
 
 template <class Access>
 __global__ void __launch_bounds__(kElementwiseThreads)
-    gate_kernel(const __grid_constant__ Params p, Access access, int prefetching_blocks) {
+    gate_kernel(const __grid_constant__ Params p, Access access, ElementwisePlan plan) {
   Row residual, update, gate, y;
-  const auto [row, column, inside] = Place<Access>(p.rows, [&](const RowIndex& at) {
+  const auto [row, column, inside] = Place<Access>(p.rows, plan, [&](const auto& at) {
     residual = p.residual[at], update = p.update[at], gate = p.gate[at];
     return y = p.y[at];
   });
-  if (inside && blockIdx.x < prefetching_blocks) {
+  if (inside && blockIdx.x < plan.prefetching_blocks) {
     prefetch_l2(residual.address(column));
     prefetch_l2(update.address(column));
     if (row == 0) prefetch_l2(gate.address(column));
@@ -48,7 +48,7 @@ void run(const Params& p, const Launcher& launcher) {
     launcher.launch(
         gate_kernel<Access>, elementwise_shape<Access>(p.rows),
         [] { return elementwise_variant<Access>("gate"); }, p, access,
-        launcher.device().prefetching_blocks(kElementwiseThreads));
+        elementwise_plan<Access>(p.rows, launcher.device()));
   });
 }
 

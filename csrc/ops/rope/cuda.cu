@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/rope/across.cuh"
 #include "ops/rope/exchanging.cuh"
+#include "ops/rope/resident.cuh"
 #include "ops/rope/walking.cuh"
 
 namespace tvm_kernels::cuda {
@@ -55,22 +55,26 @@ bool holds_heads(int elements, const TokenHeads& array, int64_t position_stride 
   return hold_vectors(elements, array) && ((array.head_stride | position_stride) & mask) == 0;
 }
 
-// Whether all but the angles can move as aligned vectors of `elements`.
-bool is_aligned(const Params& p, int elements) {
+bool holds_angles(const Params& p, int elements) {
+  return holds_heads(elements, p.cos, p.cos_position_stride) &&
+         holds_heads(elements, p.sin, p.sin_position_stride);
+}
+
+// What both fast kernels need: heads of whole vectors, and aligned weights and caches.
+bool has_vectors(const Params& p, int elements) {
   const auto holds = [&](const HeadStream& stream) {
     const TokenHeads weights{{stream.norm_weight}, stream.weight_head_stride};
-    return holds_heads(elements, stream.x) && holds_heads(elements, weights) &&
-           p.tokens.count * stream.heads < (1 << 30);
+    return holds_heads(elements, weights) && p.tokens.count * stream.heads < (1 << 30);
   };
   const int cache_bytes = Row::vector_mask(p.kv.element_size, elements) + 1;
-  return p.tokens.is_compact() && p.tokens.width % elements == 0 && holds_heads(elements, p.out) &&
+  return p.tokens.is_compact() && p.tokens.width % elements == 0 &&
          (!p.slots || (p.kv.k.is_aligned(cache_bytes) && p.kv.v.is_aligned(cache_bytes))) &&
          std::ranges::all_of(streams_of(p), holds);
 }
 
 bool fits_resident(const Params& p, int elements) {
   const auto fits = [&](const HeadStream& stream) {
-    if (stream.pairs % elements != 0) return false;
+    if (stream.pairs % elements != 0 || !holds_heads(elements, stream.x)) return false;
     // The sum's tree needs chunks that are nodes of it.
     const unsigned chunk = 2 * half_vectors(p, stream, elements) * elements;
     const bool has_tree = std::has_single_bit(chunk) && chunk <= kSegment &&
@@ -80,71 +84,32 @@ bool fits_resident(const Params& p, int elements) {
            int64_t(team_heads(p, stream)) * head_threads(p, stream, elements) * 2 * elements <=
                kMaxNormWidth;
   };
-  return is_aligned(p, elements) && holds_heads(elements, p.cos, p.cos_position_stride) &&
-         holds_heads(elements, p.sin, p.sin_position_stride) &&
+  return has_vectors(p, elements) && holds_heads(elements, p.out) && holds_angles(p, elements) &&
          std::ranges::all_of(streams_of(p), fits);
 }
 
 template <class Access>
 void launch_resident(const Params& p, const Launcher& launcher) {
-  const Device& device = launcher.device();
   const auto threads_of = [&](const HeadStream& stream) {
     return head_threads(p, stream, Access::kSize);
   };
-  const int64_t heads = all_heads(p);
-  // Turns spread a thread's set-up over more heads, where that leaves the device full.
-  const bool is_large =
-      p.tokens.count * heads * threads_of(p.streams[0]) >= device.resident_threads();
-  const auto turns_of = [&](const HeadStream& stream) {
-    // More than two lengthen the grid's tail, which only a longer set-up repays. Angles per head
-    // are loaded turn by turn.
-    const bool sets_up_long = p.slots && stream.norm_heads == 1 && p.cos.head_stride == 0;
-    const bool shares_weights = stream.norm_heads > 1 || stream.weight_head_stride == 0;
-    int turns = is_large && shares_weights ? std::gcd(stream.heads, sets_up_long ? 4 : 2) : 1;
-    // Each turn of a norm across heads is at least two whole warps of the sum's tree.
-    const auto splits_tree = [&] {
-      return stream.heads / turns * threads_of(stream) % (2 * kWarpSize) != 0 || p.stream_count > 1;
-    };
-    while (turns > 1 && team_heads(p, stream) > 1 && splits_tree()) turns /= 2;
-    return turns;
-  };
-  const auto beside_of = [&](const HeadStream& stream) {
-    return std::max(team_heads(p, stream) / turns_of(stream), 1);
-  };
   int threads = 1;
   for (const HeadStream& stream : streams_of(p))
-    threads = std::max(threads, beside_of(stream) * threads_of(stream));
-  const RowPlan team = plan_team(threads, 1, 0, device);
-  const int64_t head_angle_bytes = p.cos.head_stride ? 2 * p.streams[0].pairs * p.cos.step : 0;
-  const int64_t token_bytes = heads * (p.tokens.width * p.streams[0].x.step + head_angle_bytes);
-  // A norm across heads leaves memory idle for longest.
-  const int far = rows_ahead(token_bytes, device);
-  const int ahead =
-      std::min<int64_t>(most_norm_heads(p) > 1 ? far : far * 3 / 4, p.tokens.extent[0]);
-  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks, .tokens_ahead = ahead};
+    threads = std::max(threads, team_heads(p, stream) * threads_of(stream));
+  const RowPlan team = plan_team(threads, 1, 0, launcher.device());
+  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks};
   LaunchShape shape{0, team.threads, team.rows_per_block};
   for (int i = 0; i < p.stream_count; ++i) {
     const HeadStream& stream = p.streams[i];
-    const int beside = beside_of(stream), turns = turns_of(stream);
-    const int teams_per_token = stream.heads / (beside * turns);
-    plan.streams[i] = {
-        .first_block = int(shape.blocks),
-        .teams = int(p.tokens.count * teams_per_token),
-        .team_heads = beside,
-        .turns = turns,
-        .teams_per_token = Divisor::of(teams_per_token),
-        .head_threads = Divisor::of(threads_of(stream)),
-        .half_vectors = Divisor::of(half_vectors(p, stream, Access::kSize)),
-        .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width)),
-        .turn = {beside * stream.x.head_stride, beside * p.cos.head_stride,
-                 beside * p.sin.head_stride},
-        .ahead = {ahead * stream.x.stride[0], ahead * p.cos.stride[0], ahead * p.sin.stride[0]},
-        .target_turn = beside * target_head_stride(p, stream)};
+    const int teams_per_token = stream.heads / team_heads(p, stream);
+    plan.streams[i] = {.first_block = int(shape.blocks),
+                       .teams = int(p.tokens.count * teams_per_token),
+                       .team_heads = team_heads(p, stream),
+                       .teams_per_token = Divisor::of(teams_per_token),
+                       .head_threads = Divisor::of(threads_of(stream)),
+                       .half_vectors = Divisor::of(half_vectors(p, stream, Access::kSize)),
+                       .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width))};
     shape.blocks += ceil_div(plan.streams[i].teams, shape.threads_y);
-  }
-  if (p.streams[0].norm_heads > 1 && plan.streams[0].turns > 1) {
-    const auto variant = [] { return concat("across<", Access::kName, ">"); };
-    return launcher.launch(across_kernel<Access>, shape, variant, p, plan);
   }
   const bool is_normed =
       std::ranges::any_of(streams_of(p), [](const HeadStream& s) { return bool(s.norm_weight); });
@@ -153,50 +118,127 @@ void launch_resident(const Params& p, const Launcher& launcher) {
       [&] { return concat("resident<", Access::kName, is_normed ? ", normed>" : ">"); }, p, plan);
 }
 
-// The fewest threads of a block of the exchanging kernel.
-int64_t exchanging_threads(const Params& p, int elements) {
-  return ceil_div(most_norm_heads(p), ExchangingPlan::kHeads) * (p.tokens.width / elements);
+bool fits_exchanging(const Params& p, int elements, const Device& device) {
+  const auto fits = [&](const HeadStream& stream) {
+    // A token's weights may be twice its size, and padding and sums take less than it does.
+    const int64_t token_bytes = stream.heads * p.tokens.width / elements * sizeof(Raw);
+    return holds_heads(1, stream.x) &&
+           (stream.weight_head_stride == 0 || 4 * token_bytes <= device.shared_bytes_per_block);
+  };
+  return has_vectors(p, elements) && holds_heads(1, p.out) && holds_heads(1, p.cos) &&
+         holds_heads(1, p.sin) && p.tokens.width / elements <= ExchangingPlan::kMaxThreads &&
+         std::ranges::all_of(streams_of(p), fits);
 }
 
-bool fits_exchanging(const Params& p, int elements) {
-  return is_aligned(p, elements) && hold_vectors(1, p.cos, p.sin) && p.cos.head_stride == 0 &&
-         p.sin.head_stride == 0 && exchanging_threads(p, elements) <= ExchangingPlan::kMaxThreads;
-}
+bool has_head_angles(const Params& p) { return p.cos.head_stride | p.sin.head_stride; }
+
+// How the exchanging kernel's threads share a call's heads, in vectors of `elements`.
+class Sharing {
+ public:
+  Sharing(const Params& p, int elements, const Device& device)
+      : p_(p), elements_(elements), head_vectors_(p.tokens.width / elements) {
+    // Turns spread a thread's set-up over more heads. Where there is little to compute, or where
+    // each waits for its angles, smaller blocks gain more.
+    const auto computes = [](const HeadStream& s) { return s.norm_weight || s.is_converted; };
+    const bool takes_many = std::ranges::any_of(streams_of(p), computes) && !has_head_angles(p);
+    most_turns_ =
+        std::clamp<int64_t>(all_vectors() / (device.resident_threads() / 4), 1, takes_many ? 8 : 4);
+
+    int group = 0;
+    for (const HeadStream& stream : streams_of(p))
+      group = std::max(group, group_teams(stream) * head_vectors_);
+    // The smallest block that leaves few threads idle, and shares its weights among a few tokens.
+    const auto idle_share = [&](int threads) { return double(threads % group) / threads; };
+    const int fewest = std::clamp(group > head_vectors_ && takes_many ? 4 * group : 0,
+                                  kMaxThreads / 2, kMaxThreads);
+    threads_ = round_up(std::max(fewest / group, 1) * group, kWarpSize);
+    for (int more = threads_; idle_share(threads_) > 0.08 && more <= kMaxThreads;
+         more += kWarpSize) {
+      if (idle_share(more) < idle_share(threads_)) threads_ = more;
+    }
+  }
+
+  int threads() const { return threads_; }
+  int64_t all_vectors() const { return p_.tokens.count * all_heads(p_) * head_vectors_; }
+  // Each moves about half a megabyte.
+  int rounds() const { return p_.stream_count > 1 ? ceil_div<int64_t>(all_vectors(), 1 << 15) : 1; }
+
+  ExchangingStream plan(const HeadStream& stream, int first_block, const Device& device) const {
+    const int per_token = teams_per_token(stream),
+              group_threads = group_teams(stream) * head_vectors_;
+    const int teams = p_.tokens.count * per_token, turns = ceil_div(stream.heads, per_token);
+    const int groups = threads_ / group_threads, per_block = groups * group_teams(stream);
+    const bool is_across = stream.norm_heads > 1;
+    const int norm_rows = !stream.norm_weight ? 0 : is_across ? groups : per_block * turns;
+    const BlockNorms norms = BlockNorms::of(norm_rows, stream.norm_heads * p_.tokens.width,
+                                            elements_, turns * threads_ * sizeof(Raw));
+    const int weight_turns = !stream.norm_weight ? 0 : stream.weight_head_stride ? turns : 1;
+    const int weight_bytes = round_up<int>(elements_ * stream.norm_weight.step, sizeof(Raw));
+    const bool is_copied =
+        stream.x.step * elements_ == sizeof(Raw) && holds_heads(elements_, stream.x);
+    const int64_t token_bytes = all_heads(p_) * head_vectors_ * sizeof(Raw);
+    return {
+        .first_block = first_block,
+        .blocks = ceil_div(ceil_div(teams, per_block), rounds()),
+        .teams = teams,
+        .teams_per_block = per_block,
+        .turns = turns,
+        .teams_per_token = Divisor::of(per_token),
+        .group_threads = Divisor::of(group_threads),
+        .groups = groups,
+        .norms = norms,
+        .row_turn = is_across ? 0 : per_block,
+        .vector_turn = is_across ? group_threads : 0,
+        .weights_offset = norms.end(),
+        .shared_bytes = norms.end() + weight_turns * group_threads * weight_bytes,
+        .x_is_copied = is_copied,
+        .target_is_aligned = stream.target != HeadStream::kArray || holds_heads(elements_, p_.out),
+        .tokens_ahead = 2 * rows_ahead(token_bytes, device),
+        .x_turn = per_token * stream.x.head_stride,
+        .target_turn = per_token * target_head_stride(p_, stream)};
+  }
+
+ private:
+  static constexpr int kMaxThreads = ExchangingPlan::kMaxThreads;
+
+  int teams_per_token(const HeadStream& stream) const {
+    const int teams = ceil_div(stream.heads, most_turns_);
+    return stream.weight_head_stride ? std::min(teams, kMaxThreads / head_vectors_) : teams;
+  }
+  int group_teams(const HeadStream& stream) const {
+    return stream.weight_head_stride ? teams_per_token(stream) : 1;
+  }
+
+  const Params& p_;
+  const int elements_, head_vectors_;
+  int most_turns_, threads_;
+};
 
 template <class Access>
 void launch_exchanging(const Params& p, const Launcher& launcher) {
   const Device& device = launcher.device();
-  const int vectors = p.tokens.width / Access::kSize;
-  // A block is a token's teams, or else the fewest that leave few threads idle.
-  int threads = round_up<int>(exchanging_threads(p, Access::kSize), kWarpSize);
-  if (most_norm_heads(p) == 1) {
-    threads = std::max(threads, 3 * kWarpSize);
-    while (threads < 6 * kWarpSize && threads % vectors > threads / 20) threads += kWarpSize;
-  }
-  ExchangingPlan plan{.head_vectors = Divisor::of(vectors),
-                      .prefetching_blocks = device.prefetching_blocks(threads) / 2};
-  LaunchShape shape{.blocks = 0,
-                    .threads_x = threads,
-                    .shared_bytes = threads * ExchangingPlan::thread_bytes(Access::kSize)};
-  plan.tokens_ahead = rows_ahead(all_heads(p) * p.tokens.width * p.streams[0].x.step, device) / 2;
+  const Sharing sharing(p, Access::kSize, device);
+  // Its registers allow half of the device's threads.
+  ExchangingPlan plan{.head_vectors = Divisor::of(p.tokens.width / Access::kSize),
+                      .prefetching_blocks = device.prefetching_blocks(sharing.threads()) / 2,
+                      .has_angle_quads = p.streams[0].pairs % 4 == 0 && holds_angles(p, 4)};
+  LaunchShape shape{.blocks = 0, .threads_x = sharing.threads()};
   for (int i = 0; i < p.stream_count; ++i) {
-    const HeadStream& stream = p.streams[i];
-    const int teams_per_token = ceil_div(stream.heads, ExchangingPlan::kHeads);
-    plan.streams[i] = {
-        .first_block = int(shape.blocks),
-        .teams = int(p.tokens.count * teams_per_token),
-        .teams_per_block = stream.norm_heads > 1 ? teams_per_token : threads / vectors,
-        .teams_per_token = Divisor::of(teams_per_token),
-        .norm_vectors = stream.norm_heads * vectors,
-        .sum_lanes = PartSums<Access::kSize>::lanes(stream.norm_heads * vectors),
-        .inverse_width = float(1.0 / (stream.norm_heads * p.tokens.width)),
-        .x_step = teams_per_token * stream.x.head_stride,
-        .target_step = teams_per_token * target_head_stride(p, stream),
-        .x_ahead = plan.tokens_ahead * stream.x.stride[0]};
-    shape.blocks += ceil_div(plan.streams[i].teams, plan.streams[i].teams_per_block);
+    plan.streams[i] = sharing.plan(p.streams[i], shape.blocks, device);
+    shape.blocks += plan.streams[i].blocks;
+    shape.shared_bytes = std::max(shape.shared_bytes, plan.streams[i].shared_bytes);
   }
-  const auto variant = [] { return concat("exchanging<", Access::kName, ">"); };
-  launcher.launch(exchanging_kernel<Access>, shape, variant, p, plan);
+  plan.round_blocks = Divisor::of(shape.blocks);
+  shape.blocks *= sharing.rounds();
+  const bool is_usual =
+      plan.has_angle_quads && !has_head_angles(p) && holds_heads(Access::kSize, p.out);
+  const auto launch = [&](auto kernel, const char* calls) {
+    launcher.launch(
+        kernel, shape, [&] { return concat("exchanging<", Access::kName, calls, ">"); }, p, plan);
+  };
+  if (!is_usual) return launch(exchanging_kernel<Access, Calls::kAny>, "");
+  if (p.slots) return launch(exchanging_kernel<Access, Calls::kUsual>, ", usual, appending");
+  launch(exchanging_kernel<Access, Calls::kUsualRope>, ", usual");
 }
 
 void launch_walking(const Params& p, const Launcher& launcher) {
@@ -211,25 +253,19 @@ void launch_walking(const Params& p, const Launcher& launcher) {
   launcher.launch(walking_kernel, shape, [] { return "walking"; }, p, plan);
 }
 
-// Whether the resident kernel rounds a head's threads up to a power of two.
-bool leaves_lanes_idle(const Params& p, int elements) {
-  const HeadStream& first = p.streams[0];
-  if (first.pairs % elements != 0 || first.norm_weight) return false;
-  return !std::has_single_bit<unsigned>(head_threads(p, first, elements));
-}
-
-// Each launches its kernel if that fits, with vectors of eight elements if `packed`, else of four.
-bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
-  if (!fits_resident(p, vector_size(packed))) return false;
-  with_aligned_access(packed, p.streams[0].x.dtype,
-                      [&]<class Access>(Access) { launch_resident<Access>(p, launcher); });
-  return true;
-}
-
-bool try_exchanging(const Params& p, const Launcher& launcher, bool packed) {
-  if (!fits_exchanging(p, vector_size(packed))) return false;
-  with_aligned_access(packed, p.streams[0].x.dtype,
-                      [&]<class Access>(Access) { launch_exchanging<Access>(p, launcher); });
+// Launches a kernel with vectors of eight elements if `packed`, else of four, if one fits.
+bool try_vectors(const Params& p, const Launcher& launcher, bool packed) {
+  const Device& device = launcher.device();
+  const int elements = vector_size(packed);
+  // The resident kernel starts sooner, and the exchanging one streams faster.
+  const bool is_small =
+      p.tokens.count * all_heads(p) * p.tokens.width / elements < device.resident_threads();
+  const bool can_exchange = fits_exchanging(p, elements, device);
+  const bool is_resident = (is_small || !can_exchange) && fits_resident(p, elements);
+  if (!is_resident && !can_exchange) return false;
+  with_aligned_access(packed, p.streams[0].x.dtype, [&]<class Access>(Access) {
+    is_resident ? launch_resident<Access>(p, launcher) : launch_exchanging<Access>(p, launcher);
+  });
   return true;
 }
 
@@ -241,17 +277,7 @@ void run(const Params& p, const Launcher& launcher) {
     return stream.x.dtype != DType::kFloat32 && all_suit(stream.x.dtype, stream.norm_weight);
   };
   const bool packed = std::ranges::all_of(streams_of(p), is_packed);
-  // The resident kernel starts sooner. The exchanging one streams 16-bit heads faster than one with
-  // idle lanes, or with vectors of four.
-  const int elements = vector_size(packed), full = launcher.device().resident_threads();
-  const int64_t vectors = p.tokens.count * all_heads(p) * p.tokens.width / elements;
-  const bool is_small = vectors < full / 16;
-  const bool prefers_resident = vectors < full || !packed || !leaves_lanes_idle(p, elements);
-  if ((prefers_resident && try_resident(p, launcher, packed)) ||
-      (is_small && try_resident(p, launcher, false)) || try_exchanging(p, launcher, packed) ||
-      try_resident(p, launcher, packed) || try_resident(p, launcher, false) ||
-      try_exchanging(p, launcher, false))
-    return;
+  if ((packed && try_vectors(p, launcher, true)) || try_vectors(p, launcher, false)) return;
   launch_walking(p, launcher);
 }
 

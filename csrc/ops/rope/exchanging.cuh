@@ -1,224 +1,399 @@
-// The kernel for aligned heads with any count of pairs. A thread holds the same vector of four
-// heads of a token, in the order of their columns, and finds each element's partner in shared
-// memory. The four share the set-up and the angles, which are loaded one by one.
+// The kernel for large calls, and for contiguous heads of any alignment and any count of pairs. A
+// block copies its heads into shared memory, where each element finds its partner. A thread has the
+// same vector of several heads of a token, and takes them in turns, which share the set-up and
+// mostly the angles and weights.
 #pragma once
 
+#include <tvm_kernels/device/async_copy.cuh>
 #include <tvm_kernels/device/dependency.cuh>
+#include <tvm_kernels/device/shared.cuh>
 
-#include "cuda/part_sums.cuh"
-#include "ops/rope/steps.cuh"
+#include "cuda/unaligned.cuh"
+#include "ops/rope/block_norms.cuh"
+#include "ops/rope/column_angles.cuh"
 
 namespace tvm_kernels::cuda {
 
-/// A team has a thread for each vector of a head. For a norm across heads, a block has all teams of
-/// one token.
+/// A team has a thread for each vector of a head. Where the weights of a norm differ between heads,
+/// as they do for a norm across heads, a block holds whole tokens, and a group is a token's teams.
+/// Otherwise it is one team.
 struct ExchangingStream {
-  int first_block;
-  int teams, teams_per_block;
-  Divisor teams_per_token;
-  int norm_vectors, sum_lanes;
-  float inverse_width;
-  int64_t x_step, target_step;  ///< Bytes from one of a thread's heads to the next.
-  int64_t x_ahead;
+  int first_block, blocks;  ///< Of each round.
+  int teams, teams_per_block, turns;
+  Divisor teams_per_token, group_threads;
+  int groups;  ///< Of a block.
+  BlockNorms norms;
+  /// A thread's place in the norm's rows moves by these in each turn.
+  int row_turn, vector_turn;
+  int weights_offset, shared_bytes;  ///< Shared memory holds heads, norms and weights.
+  bool x_is_copied;                  ///< As it is, in aligned vectors.
+  bool target_is_aligned;
+  int tokens_ahead;  ///< Where x is not copied, as registers hold too few bytes in flight.
+  int64_t x_turn, target_turn;  ///< Bytes from one turn's head to the next.
 };
 
 struct ExchangingPlan {
-  static constexpr int kHeads = 4;  ///< Per thread.
-  static constexpr int kMaxThreads = 384;
+  static constexpr int kMaxThreads = 256;
 
   ExchangingStream streams[RopeParams::kMaxStreams];
+  /// The streams alternate in rounds of blocks, so that k finds the angles of q in L2.
+  Divisor round_blocks;
   Divisor head_vectors;
   int prefetching_blocks;
-  int tokens_ahead;  ///< As `rows_ahead` of a RowPlan.
-
-  /// A thread's room: the heads of each of its columns, and a gap that spreads threads over the
-  /// banks. A norm's PartSums come there first. Their totals follow the rooms of all threads.
-  static constexpr int thread_bytes(int elements) {
-    return (elements + 2) * kHeads * sizeof(float);
-  }
+  bool has_angle_quads;
 };
 
-template <class Access>
+/// The kernel is bound by the count of instructions as much as by memory, so common calls are
+/// compiled apart.
+enum class Calls {
+  kAny,
+  kUsual,      ///< Aligned results, and angles that all heads share, in aligned vectors of four.
+  kUsualRope,  ///< The same with one stream, which goes to an array.
+};
+
+/// Keeps a value in its register, where the compiler would derive it again for each use.
+template <class T>
+TK_DEVICE T kept(T value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class Access, Calls kCalls>
 class ExchangingPart {
  public:
-  TK_DEVICE ExchangingPart(const RopeParams& p, const ExchangingPlan& plan, int index)
+  TK_DEVICE ExchangingPart(const RopeParams& p, const ExchangingPlan& plan, int index, int block)
       : p_(p), stream_(p.streams[index]), plan_(plan.streams[index]) {
-    team_ = plan.head_vectors.divide(threadIdx.x);
-    vector_ = threadIdx.x - team_ * plan.head_vectors.value;
-    const int team = (blockIdx.x - plan_.first_block) * plan_.teams_per_block + team_;
+    team_ = kept(plan.head_vectors.divide(threadIdx.x));
+    column_ = kept((threadIdx.x - team_ * plan.head_vectors.value) * kSize);
+    const int team = block * plan_.teams_per_block + team_;
     const int token = plan_.teams_per_token.divide(team);
-    const bool is_live = team_ < plan_.teams_per_block && team < plan_.teams;
-    first_head_ = is_live ? team - token * plan_.teams_per_token.value : stream_.heads;
-    at_ = p.tokens.locate_compact(token);
-    x_ = access.address(stream_.x.head(at_, first_head_), column());
-  }
-
-  /// What this thread reads of the token that is `ahead`, at `offset` bytes.
-  TK_DEVICE void prefetch(int ahead, int64_t offset) const {
-    each_head([&](int h) { prefetch_l2(x(h).data + offset); });
-    if (first_head_ > 0 || column() >= stream_.pairs || p_.positions) return;
-    CompactIndex at = at_;
-    at.at[0] += ahead;
-    prefetch_l2(p_.cos[at].address(column())), prefetch_l2(p_.sin[at].address(column()));
-  }
-
-  TK_DEVICE void run(int tokens_ahead) {
-    Array<Raw, kHeads> raw;
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) raw[h] = access.fetch(x(h), 0, holds(h));
-    const bool appends = stream_.target != HeadStream::kArray;
-    const int64_t position = holds(0) && p_.positions ? read_index(p_.positions[at_], 0) : 0;
-    const int64_t slot = holds(0) && appends ? read_index(p_.slots[at_], 0) : 0;
-    if (tokens_ahead > 0 && at_.at[0] + tokens_ahead < uint32(p_.tokens.extent[0]))
-      prefetch(tokens_ahead, plan_.x_ahead);
-    const bool is_lost = p_.is_lost(stream_, position);
-    const int rotating = holds(0) && !is_lost ? 2 * stream_.pairs - column() : 0;
-
-    Heads v = map(raw, [&](const Raw& bits) { return access.widen(bits, stream_.x.dtype); });
-    if (stream_.norm_weight) normalize_heads(v);
-    // Any earlier, the angles would spill registers.
-    const ColumnAngles angles = load_angles(position, rotating);
-    if (stream_.pairs > 0) v = rotate(v, angles, rotating);
-    if (__builtin_expect(is_lost, 0)) fill(v, NAN);
-
-    if (appends && !p_.has_slot(slot)) return;
-    const Row first = appends ? p_.cache_row(stream_, slot, head(0)) : p_.out.head(at_, head(0));
-    const auto target = [&](int h) {
-      return Row{first.data + h * plan_.target_step, first.step, first.dtype};
+    head_ = kept(team - token * plan_.teams_per_token.value);
+    turns_ = plan_.turns - (head(plan_.turns - 1) >= stream_.heads);
+    if (team_ >= plan_.teams_per_block || team >= plan_.teams) turns_ = 0;
+    const auto find_token = [&](const auto& at) {
+      x_ = Access::address(stream_.x.head(at, head_), column_);
+      angles_ = p.angles(at, kUsual ? 0 : head_, 0);
+      position_ = p.positions[at], token_ = at.at[0];
+      if (appends()) {
+        slot_or_out_ = p.slots[at].data;
+      } else {
+        slot_or_out_ = p.out[at].data;
+      }
     };
-    if (!stream_.is_converted)
-      return each_head([&](int h) { access.store(target(h), column(), v[h]); });
-    each_head([&](int h) {
-      store(p_, stream_, head(h), Array<Floats, 1>{{v[h]}},
-            [&](int, auto put) { put(access, target(h), column()); });
-    });
+    p.tokens.axes <= 1 ? find_token(RowIndex{{uint32(token)}, true})
+                       : find_token(p.tokens.locate_compact(token));
+  }
+
+  TK_DEVICE void prefetch() const { prefetch_heads(x_), prefetch_operands(); }
+
+  TK_DEVICE void run(bool has_angle_quads) {
+    if (stream_.norm_weight) copy_weights();
+    plan_.x_is_copied ? copy_heads() : gather_heads();
+    commit_copies();
+    // One variable for both spares two registers.
+    int64_t slot_or_out = intptr_t(slot_or_out_);
+    if (appends() && turns_ > 0) slot_or_out = read_index({slot_or_out_, 0, p_.slots.dtype}, 0);
+    bool rotates = turns_ > 0 && column_ < 2 * stream_.pairs;
+    if (p_.positions && turns_ > 0 && stream_.target != HeadStream::kValues)
+      rotates &= go_to_position();
+    if (!kUsual && rotates) prefetch_later_angles();
+    // The angles come through L2 after a norm, which then need not wait for them.
+    if (stream_.norm_weight) {
+      if (rotates) prefetch_angles(angles_);
+      normalize_heads();
+    }
+    ColumnAngles<Access, kUsual> angles(p_, stream_, column_, has_angle_quads);
+    if (rotates) angles.load(angles_);
+    wait_for_copies();
+    if (stream_.pairs > 0 && !p_.interleaved) __syncthreads();
+
+    Row target{reinterpret_cast<char*>(slot_or_out) + head_ * p_.out.head_stride, p_.out.step,
+               p_.out.dtype};
+    if (appends()) {
+      if (!p_.has_slot(slot_or_out)) return;
+      target = p_.cache_row(stream_, slot_or_out, head_);
+    }
+    target.data += column_ * uint32(target.step);
+    const auto rotate_with = [&](auto partners) {
+      store_heads(target, [&](int turn, uint32 own) {
+        const Raw raw = read(own);
+        // All lanes store together, as parts of sectors are slow to write.
+        if (!rotates) return widen(raw);
+        if (!kUsual && turn > 0 && has_head_angles())
+          go_to_next_head(angles_), angles.load(angles_);
+        return angles.rotate(widen(raw), widen(partners(raw, own)));
+      });
+    };
+    if (stream_.pairs == 0)
+      return store_heads(target, [](int, uint32 own) { return widen(read(own)); });
+    if constexpr (kUsual) {
+      if (p_.interleaved)
+        return rotate_with([](const Raw& raw, uint32) { return neighbours(raw); });
+      const auto offsets = map(partner_offsets<4>(), [](int offset) { return kept(offset); });
+      rotate_with([&](const Raw&, uint32 own) { return read_runs(own, offsets); });
+    } else {
+      rotate_with([&](const Raw& raw, uint32 own) {
+        if (p_.interleaved) return neighbours(raw);
+        return stream_.pairs % 2 == 0 ? read_runs(own, partner_offsets<2>())
+                                      : read_runs(own, partner_offsets<1>());
+      });
+    }
   }
 
  private:
-  static constexpr int kSize = Access::kSize, kHeads = ExchangingPlan::kHeads;
+  static constexpr int kSize = Access::kSize;
+  static constexpr bool kUsual = kCalls != Calls::kAny, kMayAppend = kCalls != Calls::kUsualRope;
   using Floats = typename Access::Floats;
-  using Heads = Array<Floats, kHeads>;
-  using Column = Array<float, kHeads>;
-  struct ColumnAngles {
-    Floats cos, sin;
-  };
 
-  TK_DEVICE int column() const { return vector_ * kSize; }
-  TK_DEVICE int head(int h) const { return first_head_ + h * plan_.teams_per_token.value; }
-  TK_DEVICE bool holds(int h) const { return head(h) < stream_.heads; }
-  TK_DEVICE Row x(int h) const { return {x_ + h * plan_.x_step, 0, stream_.x.dtype}; }
+  // In shared memory, heads of mixed dtypes are all float32.
+  static constexpr bool kIsMixed = kSame<Access, Mixed>;
+  using Bits = std::conditional_t<kIsMixed, uint32, uint16>;
+  TK_DEVICE static Floats widen(const Raw& raw) { return Access::widen(raw, DType::kFloat32); }
+  TK_DEVICE static Raw read(uint32 address) { return load_shared<uint32, Raw::kSize>(address); }
+
+  TK_DEVICE bool appends() const { return kMayAppend && stream_.target != HeadStream::kArray; }
+  TK_DEVICE int head(int turn) const { return head_ + turn * plan_.teams_per_token.value; }
+  TK_DEVICE static uint32 shared_base() {
+    extern __shared__ Raw shared_vectors[];
+    return shared_address(shared_vectors);
+  }
+  TK_DEVICE uint32 place(int turn) const { return first_place_ + turn * place_turn_; }
+
+  // `f(turn, own)`, with the address of that turn's vector in shared memory.
   template <class F>
-  TK_DEVICE void each_head(F f) const {
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
-      if (holds(h)) f(h);
-    }
-  }
-  TK_DEVICE static Column* room(int thread) {
-    extern __shared__ Column shared_columns[];
-    return shared_columns + thread * (kSize + 1);
+  TK_DEVICE void each_turn(F f) const {
+#pragma unroll 1
+    for (int turn = 0; turn < turns_; ++turn) f(turn, place(turn));
   }
 
-  // The columns from this thread's element i to the one that it rotates with.
-  TK_DEVICE int to_partner(int i) const {
-    const int pairs = stream_.pairs;
-    return p_.interleaved ? 1 - i % 2 * 2 : i < pairs - column() ? pairs : -pairs;
+  TK_DEVICE void prefetch_heads(const char* source) const {
+    each_turn([&](int, uint32) { prefetch_l2(source), source += plan_.x_turn; });
+  }
+  TK_DEVICE void prefetch_operands() const {
+    if (turns_ == 0 || head_ > 0) return;
+    if (column_ == 0 && appends()) prefetch_l2(slot_or_out_);
+    if (column_ == 0 && p_.positions) prefetch_l2(position_.data);
+    if (!p_.positions) prefetch_angles(angles_);
+  }
+  TK_DEVICE void prefetch_ahead(int tokens) const {
+    if (token_ + tokens >= int(p_.tokens.extent[0])) return;
+    prefetch_heads(x_ + tokens * stream_.x.stride[0]);
+    if (appends() && (head_ | column_) == 0)
+      prefetch_l2(slot_or_out_ + tokens * p_.slots.stride[0]);
   }
 
-  // Of the first `rotating` elements.
-  TK_DEVICE ColumnAngles load_angles(int64_t position, int rotating) const {
-    ColumnAngles angles{};
-    if (rotating <= 0) return angles;
-    const RopeParams::Angles rows = p_.angles(at_, 0, position);
-    const auto load_as = [&]<class T>(Tag<T>) {
+  TK_DEVICE void copy_heads() const {
+    const char* source = x_;
+    each_turn([&](int, uint32 own) { copy_async<16>(own, source), source += plan_.x_turn; });
+  }
+
+  TK_DEVICE void gather_heads() const {
+    prefetch_operands();
+    if (kIsMixed && stream_.x.dtype == DType::kFloat32) return gather_floats();
+    Row x{x_, 0, stream_.x.dtype};
+    Array<Pieces, 4> pieces;
+#pragma unroll 1
+    for (int first = 0; first < turns_; first += pieces.kSize) {
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const int first = column() + i + min(to_partner(i), 0);
-        const unsigned pair = min(first >> p_.interleaved, stream_.pairs - 1);
-        angles.cos[i] = cast<float>(load<1>(reinterpret_cast<const T*>(rows.cos.data) + pair)[0]);
-        angles.sin[i] = cast<float>(load<1>(reinterpret_cast<const T*>(rows.sin.data) + pair)[0]);
+      for (int i = 0; i < pieces.kSize; ++i, x.data += plan_.x_turn)
+        pieces[i] = Unaligned<Access>::fetch(x, 0, first + i < turns_);
+#pragma unroll
+      for (int i = 0; i < pieces.kSize; ++i) {
+        if (first + i >= turns_) break;
+        Raw raw = pieces[i];
+        if constexpr (kIsMixed) raw = bit_cast<Raw>(Mixed::widen(raw, x.dtype));
+        store_shared(place(first + i), raw);
       }
-    };
-    const DType dtype = rows.cos.dtype;
-    with_float_type(dtype == DType::kFloat32 ? dtype : access.dtype_of(stream_.x), load_as);
-    return angles;
+    }
+    prefetch_ahead(plan_.tokens_ahead);
   }
 
-  TK_DEVICE void normalize_heads(Heads& v) const {
-    float* parts = reinterpret_cast<float*>(room(0));
-    float* sums = reinterpret_cast<float*>(room(blockDim.x));
-    const Column squares = map(v, [](const Floats& values) { return sum_of_squares(values); });
-    const int count = plan_.norm_vectors, teams = plan_.teams_per_block;
-    const bool is_across = stream_.norm_heads > 1;
-    const int head_vectors = is_across ? int(p_.tokens.width) / kSize : 0;
-    const auto vector = [&](int h) { return head(h) * head_vectors + vector_; };
-    if (is_across) {
-      each_head([&](int h) {
-        PartSums<kSize>(parts, count).set(vector(h), Array<float, 1>{{squares[h]}});
-      });
-    } else if (holds(0)) {
-      PartSums<kSize>(parts, count, team_ * kHeads).set(vector_, squares, 1);
-    }
-    const auto weight_of = [&](int h) {
-      return access.load(stream_.weights_of(head(h)), column());
-    };
-    Floats weight = holds(0) ? weight_of(0) : Floats{};
-    sum_rows<kSize>(parts, count, is_across ? 1 : teams * kHeads, plan_.sum_lanes, sums);
-
-    const Column totals =
-        is_across ? filled<Column>(sums[0]) : reinterpret_cast<Column*>(sums)[team_];
+  // A team's threads copy neighbouring elements, so each needs those of the others.
+  TK_DEVICE void gather_floats() const {
+    const int back = (column_ - column_ / kSize) * sizeof(float);
+    const int gap = int(p_.tokens.width) / kSize * sizeof(float);
+    const char* source = x_ - back;
+    each_turn([&](int, uint32 own) {
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
-      if (h > 0 && stream_.weight_head_stride != 0 && holds(h)) weight = weight_of(h);
-      const float inv_rms = inverse_rms(totals[h], plan_.inverse_width, p_.eps);
-      using Vector = Array<Floats, 1>;
-      v[h] = normalize(p_, access, Vector{{v[h]}}, inv_rms, Vector{{weight}}, stream_.x.dtype)[0];
-    }
-  }
-
-  TK_DEVICE Heads rotate(const Heads& v, const ColumnAngles& angles, int rotating) const {
-    Column* own = room(threadIdx.x);
-    Array<Column, kSize> columns = swap_axes(v);
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) own[i] = columns[i];
+      for (int i = 0; i < kSize; ++i) copy_async<4>(own - back + i * gap, source + i * gap);
+      source += plan_.x_turn;
+    });
+    commit_copies(), wait_for_copies();
     __syncthreads();
-    const auto rotate_with = [&](auto round) {
+  }
+
+  // Returns false for a token that is lost, whose heads become NaN.
+  TK_DEVICE bool go_to_position() {
+    const int64_t position = read_index(position_, 0);
+    angles_.cos.data += position * p_.cos_position_stride;
+    angles_.sin.data += position * p_.sin_position_stride;
+    if (__builtin_expect(!p_.is_lost(stream_, position), 1)) return true;
+    wait_for_copies();
+    const Raw lost = Access::narrow(filled<Floats>(NAN), DType::kFloat32);
+    each_turn([&](int, uint32 own) { store_shared(own, lost); });
+    return false;
+  }
+
+  TK_DEVICE bool has_head_angles() const { return p_.cos.head_stride | p_.sin.head_stride; }
+  TK_DEVICE void go_to_next_head(RopeParams::Angles& rows) const {
+    rows.cos.data += plan_.teams_per_token.value * p_.cos.head_stride;
+    rows.sin.data += plan_.teams_per_token.value * p_.sin.head_stride;
+  }
+  TK_DEVICE void prefetch_angles(const RopeParams::Angles& rows) const {
+    if (column_ >= stream_.pairs) return;
+    const int offset = column_ * int(p_.cos.step);
+    prefetch_l2(rows.cos.data + offset), prefetch_l2(rows.sin.data + offset);
+  }
+  TK_DEVICE void prefetch_later_angles() const {
+    if (!has_head_angles()) return;
+    RopeParams::Angles rows = angles_;
+    each_turn([&](int, uint32) { prefetch_angles(rows), go_to_next_head(rows); });
+  }
+
+  // A turn's weights take one Raw, or two. This is the place of number k in shared memory.
+  TK_DEVICE uint32 weight_place(int turn, int vectors, int k) const {
+    const int threads = plan_.group_threads.value;
+    const int thread = threadIdx.x - plan_.group_threads.divide(threadIdx.x) * threads;
+    return shared_base() + plan_.weights_offset +
+           ((turn * vectors + k) * threads + thread) * sizeof(Raw);
+  }
+
+  // The groups share this work. Copies of 8 bytes pass through L1, and larger ones would all meet
+  // on a few lines of L2.
+  TK_DEVICE void copy_weights() const {
+    const Row& weights = stream_.norm_weight;
+    const int group = plan_.group_threads.divide(threadIdx.x), bytes = kSize * weights.step;
+    const int turns = stream_.weight_head_stride == 0
+                          ? 1
+                          : plan_.turns - (head(plan_.turns - 1) >= stream_.heads);
+#pragma unroll 1
+    for (int turn = group; group < plan_.groups && turn < turns; turn += plan_.groups) {
+      const char* source =
+          weights.data + head(turn) * stream_.weight_head_stride + column_ * int(weights.step);
+      const int vectors = ceil_div<int>(bytes, sizeof(Raw));
 #pragma unroll
-      for (int i = 0; i < kSize; ++i) {
-        const int distance = to_partner(i), other = i < rotating ? i + distance : 0;
-        const Column partner = own[other + (other >> std::countr_zero(unsigned(kSize)))];
-        const float sin = distance > 0 ? -angles.sin[i] : angles.sin[i];
-        const Column rotated = round(columns[i] * angles.cos[i]) + round(partner * sin);
-        if (i < rotating) columns[i] = rotated;
+      for (int i = 0; i < kSize * sizeof(float); i += 8) {
+        if (i < bytes)
+          copy_async<8>(weight_place(turn, vectors, i / sizeof(Raw)) + i % sizeof(Raw), source + i);
       }
-    };
-    if (p_.stepwise) {
-      rotate_with([&](const Column& c) { return Mixed::round(c, access.dtype_of(stream_.x)); });
-    } else {
-      rotate_with([](const Column& c) { return c; });
     }
-    return swap_axes(columns);
+  }
+
+  TK_DEVICE void normalize_heads() const {
+    wait_for_copies();
+    const int group = plan_.group_threads.divide(threadIdx.x);
+    const bool is_across = plan_.row_turn == 0;
+    const int row = is_across ? group : team_;
+    const int vector =
+        is_across ? threadIdx.x - group * plan_.group_threads.value : column_ / kSize;
+    each_turn([&](int turn, uint32 own) {
+      plan_.norms.set(shared_base(), row + turn * plan_.row_turn, vector + turn * plan_.vector_turn,
+                      sum_of_squares(widen(read(own))));
+    });
+    plan_.norms.reduce<kSize>(shared_base(), p_.eps);
+
+    const auto normalize_with = [&](auto weight) {
+      each_turn([&](int turn, uint32 own) {
+        const Floats own_weight = weight(turn);
+        const float inv_rms = plan_.norms.get(shared_base(), row + turn * plan_.row_turn);
+        Floats v = weigh(p_, Access{}, widen(read(own)), inv_rms, own_weight, stream_.x.dtype);
+        if constexpr (kIsMixed) v = Mixed::round(v, stream_.x.dtype);
+        store_shared(own, Access::narrow(v, DType::kFloat32));
+      });
+    };
+    const DType dtype = stream_.norm_weight.dtype;
+    const auto narrow = [&](int turn) {
+      return Access::widen(read(weight_place(turn, 1, 0)), dtype);
+    };
+    const auto wide = [&](int turn) {
+      Array<Raw, kSize / 4> quads;
+#pragma unroll
+      for (int k = 0; k < quads.kSize; ++k) quads[k] = read(weight_place(turn, quads.kSize, k));
+      return bit_cast<Floats>(quads);
+    };
+    if (stream_.weight_head_stride == 0) {
+      const Floats common = dtype == DType::kFloat32 ? wide(0) : narrow(0);
+      return normalize_with([&](int) { return common; });
+    }
+    dtype == DType::kFloat32 ? normalize_with(wide) : normalize_with(narrow);
+  }
+
+  TK_DEVICE static Raw neighbours(const Raw& raw) {
+    if constexpr (kIsMixed) return {{raw[1], raw[0], raw[3], raw[2]}};
+    return map(raw, [](uint32 pair) { return __funnelshift_r(pair, pair, 16); });
+  }
+
+  // Bytes from a vector to the partners of each of its runs of kRun elements.
+  template <int kRun>
+  TK_DEVICE auto partner_offsets() const {
+    Array<int, kSize / kRun> offsets;
+#pragma unroll
+    for (int i = 0; i < offsets.kSize; ++i) {
+      const int distance = column_ + i * kRun < stream_.pairs ? stream_.pairs : -stream_.pairs;
+      offsets[i] = (i * kRun + distance) * sizeof(Bits);
+    }
+    return offsets;
+  }
+  template <int kRuns>
+  TK_DEVICE static Raw read_runs(uint32 own, const Array<int, kRuns>& offsets) {
+    return bit_cast<Raw>(
+        map(offsets, [&](int offset) { return load_shared<Bits, kSize / kRuns>(own + offset); }));
+  }
+
+  // Stores `result(turn, own)` of each turn.
+  template <class F>
+  TK_DEVICE void store_heads(Row target, F result) const {
+    const auto store_with = [&](auto put) {
+      each_turn([&](int turn, uint32 own) {
+        put(turn, result(turn, own));
+        target.data += plan_.target_turn;
+      });
+    };
+    if (!kMayAppend || (kUsual && !stream_.is_converted))
+      return store_with([&](int, const Floats& v) { Access::store(target, 0, v); });
+    const Cache4d& cache = p_.cache_of(stream_);
+    float factor = reciprocal_of(cache.scale);
+    store_with([&](int turn, const Floats& v) {
+      if (kUsual || stream_.is_converted) {
+        if (cache.scales) factor = reciprocal_of(cache.scale_of(head(turn)));
+        return store_converted(p_, stream_, Access{}, target, 0, v, factor);
+      }
+      if (plan_.target_is_aligned) return Access::store(target, 0, v);
+      Unaligned<Access>::put_elements(target, 0, Access::narrow(v, target.dtype),
+                                      [](int) { return true; });
+    });
   }
 
   const RopeParams& p_;
   const HeadStream& stream_;
   const ExchangingStream& plan_;
-  const Access access{};
-  CompactIndex at_;
-  char* x_;  // At this thread's vector of its first head.
-  int team_, vector_;
-  int first_head_;  // Past the last, for a thread that holds none.
+  const uint32 first_place_ = shared_base() + threadIdx.x * sizeof(Raw);
+  const uint32 place_turn_ = blockDim.x * sizeof(Raw);
+  uint32 team_, column_, head_;
+  int token_;  // On the first axis.
+  int turns_;  // 0 for a thread that holds no head.
+  char* x_;    // At this thread's vector of its first head.
+  RopeParams::Angles angles_;
+  Row position_;
+  char* slot_or_out_;  // The token's.
 };
 
-template <class Access>
-__global__ void __launch_bounds__(ExchangingPlan::kMaxThreads, 2)
+template <class Access, Calls kCalls>
+__global__ void __launch_bounds__(ExchangingPlan::kMaxThreads, kCalls == Calls::kAny ? 3 : 4)
     exchanging_kernel(const __grid_constant__ RopeParams p,
                       const __grid_constant__ ExchangingPlan plan) {
-  ExchangingPart<Access> part(p, plan, stream_of_block(p, plan.streams));
-  if (blockIdx.x < plan.prefetching_blocks) part.prefetch(0, 0);
+  int index = 0, block = blockIdx.x;
+  if constexpr (kCalls != Calls::kUsualRope) {
+    const int round = plan.round_blocks.divide(block);
+    block -= round * plan.round_blocks.value;
+    index = stream_of_block(p, plan.streams, block);
+    block += round * plan.streams[index].blocks - plan.streams[index].first_block;
+  }
+  ExchangingPart<Access, kCalls> part(p, plan, index, block);
+  if (blockIdx.x < plan.prefetching_blocks) part.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
-  part.run(plan.tokens_ahead);
+  part.run(plan.has_angle_quads);
 }
 
 }  // namespace tvm_kernels::cuda

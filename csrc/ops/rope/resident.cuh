@@ -1,8 +1,7 @@
-// The kernel for aligned heads. A head is a row of chunks, and a thread holds the same vector of
-// both halves of one chunk. A half is as long as the distance between partners, or for interleaved
-// pairs one vector. A team takes its heads in a few turns, which share the set-up and the
-// slot, and mostly the angles and weights too. For a norm across heads it has all of a token's, in
-// one turn.
+// The kernel for small calls with aligned heads, which it starts on soonest. A head is a row of
+// chunks, and a thread holds the same vector of both halves of one chunk. A half is as long as the
+// distance between partners, or for interleaved pairs one vector. For a norm across heads, a team
+// has all of a token's.
 #pragma once
 
 #include <tvm_kernels/device/dependency.cuh>
@@ -12,33 +11,23 @@
 
 namespace tvm_kernels::cuda {
 
-/// Bytes from one of a thread's heads to another.
-struct Distance {
-  int64_t x, cos, sin;
-};
-
 struct ResidentStream {
   int first_block;
   int teams;
   int team_heads;  ///< Side by side.
-  int turns;
   Divisor teams_per_token, head_threads, half_vectors;
   float inverse_width;
-  Distance turn, ahead;
-  int64_t target_turn;
 };
 
 struct ResidentPlan {
   ResidentStream streams[RopeParams::kMaxStreams];
   int prefetching_blocks;
-  int tokens_ahead;  ///< As `rows_ahead` of a RowPlan.
 };
 
 /// Wider rows would leave the summation order of row_team.cuh.
 constexpr int kMaxNormWidth = kWarpSize * kSegment;
 
-/// kNormed is false if no stream has a norm. Large calls are bound by the count of instructions as
-/// much as by memory, so every address is found once, and only loads and stores are conditional.
+/// kNormed is false if no stream has a norm.
 template <class Access, bool kNormed>
 class HeadPart {
  public:
@@ -54,29 +43,18 @@ class HeadPart {
     holds_[1] = holds_[0] && column_ + gap_ < int(p.tokens.width);
     rotates_ = holds_[0] && unit * kSize < stream.pairs;
     at_ = p.tokens.locate_compact(token);
-    head_ = (team - token * plan.teams_per_token.value) * plan.turns + beside;
+    head_ = team - token * plan.teams_per_token.value + beside;
     x_ = access.address(stream.x.head(at_, head_), column_);
     const auto [cos, sin] = p.angles(at_, head_, 0);
     cos_ = cos.data + unit * kSize * int(cos.step), sin_ = sin.data + unit * kSize * int(cos.step);
   }
 
-  /// What this thread reads first, or its counterpart in a token further on.
-  TK_DEVICE void prefetch(const Distance& distance) const {
-    const bool has_angles = rotates_ && !p_.positions;
-    Distance to = distance;
-#pragma unroll 1
-    for (int turn = 0; turn < plan_.turns; ++turn) {
-      if (holds_[0]) prefetch_l2(x_ + to.x);
-      if (holds_[1]) prefetch_l2(access.address(x_at(to.x), gap_));
-      to.x += plan_.turn.x;
-      if (!has_angles || (plan_.turn.cos == 0 && (turn > 0 || head_ > 0))) continue;
-      prefetch_l2(cos_ + to.cos), prefetch_l2(sin_ + to.sin);
-      to.cos += plan_.turn.cos, to.sin += plan_.turn.sin;
-    }
-  }
-
-  TK_DEVICE void prefetch_operands() const {
+  TK_DEVICE void prefetch() const {
     if (!holds_[0]) return;
+    prefetch_l2(x_);
+    if (holds_[1]) prefetch_l2(access.address(x(), gap_));
+    if (rotates_ && !p_.positions && (head_ == 0 || p_.cos.head_stride != 0))
+      prefetch_l2(cos_), prefetch_l2(sin_);
     if (is_normed() && at_.at[0] == 0) {
       prefetch_l2(weights().data);
       if (holds_[1]) prefetch_l2(weights().address(gap_));
@@ -86,91 +64,47 @@ class HeadPart {
     if (p_.slots) prefetch_l2(p_.slots[at_].data);
   }
 
-  TK_DEVICE void run(int tokens_ahead) {
-    Array<Raw, 2> raw = fetch(x_at(0), true), next = fetch(x_at(plan_.turn.x), plan_.turns > 1);
+  TK_DEVICE void run() const {
+    Array<Raw, 2> raw = fetch(x(), true);
     const bool appends = stream_.target != HeadStream::kArray;
-    const int64_t position = read_position();
+    const int64_t position = holds_[0] && p_.positions ? read_index(p_.positions[at_], 0) : 0;
     const int64_t slot = holds_[0] && appends ? read_index(p_.slots[at_], 0) : 0;
-    prefetch_ahead(tokens_ahead);
     __syncwarp();
-    const Array<Floats, 2> weight = load_weights();
-    const bool is_lost = go_to_position(position);
-    Angles<Access> angles = load_angles();
+    const Weights weights = fetch_weights();
+    const bool is_lost = p_.is_lost(stream_, position), rotates = rotates_ && !is_lost;
+    const Angles<Access> angles = load_angles(position, rotates);
     // These bits are NaN in every dtype.
-    if (__builtin_expect(is_lost, 0)) fill(raw, ~0u), fill(next, ~0u);
-    Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
-    const bool is_stored = holds_[0] && (!appends || p_.has_slot(slot));
-    const int fetches = is_lost ? 0 : plan_.turns - 1;
+    if (__builtin_expect(is_lost, 0)) fill(raw, ~0u);
+    const Row target = appends ? p_.cache_row(stream_, slot, head_) : p_.out.head(at_, head_);
 
-#pragma unroll 1
-    for (int turn = 1;; ++turn) {
-      Array<Floats, 2> v = widen(raw, stream_.x.dtype);
-      raw = next;
-      x_ += plan_.turn.x;
-#pragma unroll
-      for (int k = 0; k < 2; ++k) {
-        if (turn < fetches && holds_[k]) next[k] = access.fetch(x_at(plan_.turn.x), k * gap_);
-      }
-      if (is_normed()) {
-        float sum = sum_in_warp(v);
-        if (stream_.norm_heads > 1) sum = sum_warps(sum);
-        const float inv_rms = inverse_rms(sum, plan_.inverse_width, p_.eps);
-        v = normalize(p_, access, v, inv_rms, weight, stream_.x.dtype);
-      }
-      if (rotates_) angles.rotate(p_, v, stream_.x.dtype);
-      if (is_stored) {
-        store(p_, stream_, head_, v, [&](int k, auto put) {
-          if (holds_[k]) put(access, target, column_ + k * gap_);
-        });
-      }
-      if (turn == plan_.turns) return;
-      target.data += plan_.target_turn;
-      go_to_next_turn(angles);
+    Array<Floats, 2> v = widen(raw, stream_.x.dtype);
+    if (is_normed()) {
+      float sum = sum_in_warp(v);
+      if (stream_.norm_heads > 1) sum = sum_warps(sum);
+      const float inv_rms = inverse_rms(sum, plan_.inverse_width, p_.eps);
+      v = normalize(p_, access, v, inv_rms, widen(weights), stream_.x.dtype);
     }
+    if (rotates) angles.rotate(p_, v, stream_.x.dtype);
+    if (!holds_[0] || (appends && !p_.has_slot(slot))) return;
+    store(p_, stream_, head_, v, [&](int k, auto put) {
+      if (holds_[k]) put(access, target, column_ + k * gap_);
+    });
   }
 
- protected:
+ private:
   static constexpr int kSize = Access::kSize;
   using Floats = typename Access::Floats;
+  // Either holds the weights. They are widened late, so that the angles' loads need not wait.
+  struct Weights {
+    Array<Raw, 2> raw;
+    Array<Floats, 2> wide;
+  };
 
   TK_DEVICE bool is_normed() const { return kNormed && stream_.norm_weight; }
-  TK_DEVICE Row x_at(int64_t offset) const {
-    return {x_ + offset, stream_.x.step, stream_.x.dtype};
-  }
+  TK_DEVICE Row x() const { return {x_, stream_.x.step, stream_.x.dtype}; }
   TK_DEVICE Row weights() const {
     const Row all = stream_.weights_of(head_);
     return {all.data + column_ * int(all.step), all.step, all.dtype};
-  }
-
-  TK_DEVICE void prefetch_ahead(int tokens) const {
-    if (tokens == 0 || at_.at[0] + tokens >= p_.tokens.extent[0]) return;
-    prefetch(plan_.ahead);
-    if (!p_.positions || !rotates_ || head_ > 0) return;
-    Row later = p_.positions[at_];
-    later.data += tokens * p_.positions.stride[0];
-    if (const int64_t position = read_index(later, 0); p_.has_position(position)) {
-      prefetch_l2(cos_ + position * p_.cos_position_stride);
-      prefetch_l2(sin_ + position * p_.sin_position_stride);
-    }
-  }
-  TK_DEVICE int64_t read_position() const {
-    return holds_[0] && p_.positions ? read_index(p_.positions[at_], 0) : 0;
-  }
-  /// Returns whether the token is lost.
-  TK_DEVICE bool go_to_position(int64_t position) {
-    if (p_.positions) {
-      cos_ += position * p_.cos_position_stride, sin_ += position * p_.sin_position_stride;
-    }
-    const bool is_lost = p_.is_lost(stream_, position);
-    rotates_ &= !is_lost;
-    return is_lost;
-  }
-  TK_DEVICE void go_to_next_turn(Angles<Access>& angles) {
-    head_ += plan_.team_heads;
-    if (plan_.turn.cos | plan_.turn.sin) {
-      cos_ += plan_.turn.cos, sin_ += plan_.turn.sin;
-      angles = load_angles();
-    }
   }
 
   TK_DEVICE Array<Raw, 2> fetch(const Row& row, bool wanted) const {
@@ -180,17 +114,23 @@ class HeadPart {
   TK_DEVICE Array<Floats, 2> widen(const Array<Raw, 2>& raw, DType dtype) const {
     return map(raw, [&](const Raw& bits) { return access.widen(bits, dtype); });
   }
-  TK_DEVICE Array<Floats, 2> load_weights() const {
-    if (!is_normed()) return {};
-    const Row row = weights();
-    if (access.can_fetch(row)) return widen(fetch(row, true), row.dtype);
-    const Row wide{row.data, row.step, DType::kFloat32};
-    return {{holds_[0] ? access.load(wide, 0) : Floats{},
-             holds_[1] ? access.load(wide, gap_) : Floats{}}};
+  TK_DEVICE Weights fetch_weights() const {
+    if (!kNormed) return {};
+    const Row row = weights(), wide{row.data, row.step, DType::kFloat32};
+    Weights weights{fetch(row, is_normed() && access.can_fetch(row))};
+    if (access.can_fetch(row)) return weights;
+    if (holds_[0]) weights.wide[0] = access.load(wide, 0);
+    if (holds_[1]) weights.wide[1] = access.load(wide, gap_);
+    return weights;
   }
-  TK_DEVICE Angles<Access> load_angles() const {
-    const Row cos{cos_, p_.cos.step, p_.cos.dtype}, sin{sin_, cos.step, cos.dtype};
-    return {access, {cos, sin}, 0, rotates_};
+  TK_DEVICE Array<Floats, 2> widen(const Weights& weights) const {
+    const Row& row = stream_.norm_weight;
+    return access.can_fetch(row) ? widen(weights.raw, row.dtype) : weights.wide;
+  }
+  TK_DEVICE Angles<Access> load_angles(int64_t position, bool wanted) const {
+    const Row cos{cos_ + position * p_.cos_position_stride, p_.cos.step, p_.cos.dtype};
+    const Row sin{sin_ + position * p_.sin_position_stride, cos.step, cos.dtype};
+    return {access, {cos, sin}, 0, wanted};
   }
 
   // A tree over the vectors in the order of their columns: each half, its chunk, and then chunks.
@@ -209,9 +149,9 @@ class HeadPart {
     if (blockDim.x <= kWarpSize) return own;
     __shared__ float sums[kWarpSize];
     const int warps = blockDim.x / kWarpSize, lane = lane_index();
-    if (lane < plan_.turns) sums[lane * warps + threadIdx.x / kWarpSize] = own;
+    if (lane == 0) sums[threadIdx.x / kWarpSize] = own;
     __syncthreads();
-    return warp_sum(lane < plan_.turns * warps ? sums[lane] : 0.0f);
+    return warp_sum(lane < warps ? sums[lane] : 0.0f);
   }
 
   const RopeParams& p_;
@@ -230,11 +170,11 @@ __global__ void __launch_bounds__(kMaxNormWidth / (2 * Access::kSize))
     resident_kernel(const __grid_constant__ RopeParams p,
                     const __grid_constant__ ResidentPlan plan) {
   const int index = stream_of_block(p, plan.streams);
-  HeadPart<Access, kNormed> part(p, p.streams[index], plan.streams[index]);
-  if (blockIdx.x < plan.prefetching_blocks) part.prefetch({}), part.prefetch_operands();
+  const HeadPart<Access, kNormed> part(p, p.streams[index], plan.streams[index]);
+  if (blockIdx.x < plan.prefetching_blocks) part.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
-  part.run(plan.tokens_ahead);
+  part.run();
 }
 
 }  // namespace tvm_kernels::cuda

@@ -9,26 +9,38 @@ namespace tvm_kernels::cuda {
 
 /// Each stream has its own range of blocks.
 template <class Plan>
-TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParams::kMaxStreams]) {
+TK_DEVICE int stream_of_block(const RopeParams& p, const Plan (&plans)[RopeParams::kMaxStreams],
+                              int block = blockIdx.x) {
   int index = 0;
 #pragma unroll
   for (int i = 1; i < RopeParams::kMaxStreams; ++i)
-    index += i < p.stream_count && blockIdx.x >= plans[i].first_block;
+    index += i < p.stream_count && block >= plans[i].first_block;
   return index;
 }
 
 template <class Access, class Vectors>
 TK_DEVICE Vectors round(Access access, const Vectors& v, DType dtype) {
-  return map(v, [&](const auto& values) { return access.round(values, dtype); });
+  if constexpr (kSame<Vectors, typename Access::Floats>) {
+    return access.round(v, dtype);
+  } else {
+    return map(v, [&](const auto& values) { return access.round(values, dtype); });
+  }
 }
 
-/// The result of rms_norm, rounded.
+/// The result of rms_norm, before its last rounding.
 template <class Access, class Vectors>
-TK_DEVICE Vectors normalize(const RopeParams& p, Access access, Vectors v, float inv_rms,
-                            const Vectors& weight, DType dtype) {
+TK_DEVICE Vectors weigh(const RopeParams& p, Access access, Vectors v, float inv_rms,
+                        const Vectors& weight, DType dtype) {
   v *= inv_rms;
-  if (p.norm_is_stepwise) v = round(access, v, dtype);
-  return round(access, v * weight, dtype);
+  if (__builtin_expect(p.norm_is_stepwise, 0)) v = round(access, v, dtype);
+  return v * weight;
+}
+
+/// The same, rounded.
+template <class Access, class Vectors>
+TK_DEVICE Vectors normalize(const RopeParams& p, Access access, const Vectors& v, float inv_rms,
+                            const Vectors& weight, DType dtype) {
+  return round(access, weigh(p, access, v, inv_rms, weight, dtype), dtype);
 }
 
 /// A vector of cosines and one of sines.
@@ -66,6 +78,16 @@ class Angles {
   Floats cos_{}, sin_{};
 };
 
+/// Into a cache, with the reciprocal of the head's scale.
+template <class Access>
+TK_DEVICE void store_converted(const RopeParams& p, const HeadStream& stream, Access access,
+                               const Row& row, int column, const typename Access::Floats& values,
+                               float factor) {
+  const auto scaled = access.round(values, stream.x.dtype) * factor;
+  if (p.kv.element_size > 1) return access.store(row, column, scaled);
+  access.store_bytes(row, column, quantize(scaled, row.dtype));
+}
+
 /// `place(k, put)` calls `put(access, row, column)`, if vector k has a place.
 template <class Floats, int N, class Place>
 TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, int head,
@@ -83,9 +105,7 @@ TK_DEVICE void store(const RopeParams& p, const HeadStream& stream, int head,
   }
   const float factor = reciprocal_of(p.cache_of(stream).scale_of(head));
   each([&](auto access, const Row& row, int column, const Floats& values) {
-    const Floats scaled = access.round(values, stream.x.dtype) * factor;
-    if (p.kv.element_size > 1) return access.store(row, column, scaled);
-    access.store_bytes(row, column, quantize(scaled, row.dtype));
+    store_converted(p, stream, access, row, column, values, factor);
   });
 }
 
