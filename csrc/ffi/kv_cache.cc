@@ -27,8 +27,7 @@ Cache4d describe(const Tensor& cache, int token_axis) {
 
 }  // namespace
 
-PagedKv check_paged_kv(Call& call, const CacheArgs& a, const Tensor& activation,
-                       bool values_may_differ) {
+PagedKv check_paged_kv(Call& call, const CacheArgs& a, const Tensor& activation) {
   const int token_axis = a.layout == CacheLayout::kNhd ? 1 : 2;
   const char* axes = token_axis == 1 ? "[pages, page_size, Hkv, D]" : "[pages, Hkv, page_size, D]";
   a.k.dtype({activation.dtype(), DType::kFloat8E4M3, DType::kInt8, DType::kUInt8})
@@ -38,13 +37,10 @@ PagedKv check_paged_kv(Call& call, const CacheArgs& a, const Tensor& activation,
     value_error(a.k.name(), " has shape ", to_text(a.k.shape()), ", expected ", axes,
                 " with D = ", activation.size(-1), " (the last axis of ", activation.name(), ")");
   }
-  a.v.dtype(a.k.dtype(), "the dtype of k_cache");
-  if (values_may_differ && a.v.rank() == 4) {
-    a.v.shape(Shape(a.k.leading_shape(), {a.v.size(3)}), "the leading axes of k_cache")
-        .sizes_below(INT32_MAX);
-  } else {
-    a.v.shape(a.k.shape(), "the shape of k_cache");
-  }
+  a.v.dtype(a.k.dtype(), "the dtype of k_cache")
+      .rank_between(4, 4, axes)
+      .shape(Shape(a.k.leading_shape(), {a.v.size(3)}), "the leading axes of k_cache")
+      .sizes_below(INT32_MAX);
 
   const int page_size = a.k.size(token_axis);
   PagedKv kv{.k = describe(a.k, token_axis),

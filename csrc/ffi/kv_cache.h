@@ -20,8 +20,7 @@ struct CacheArgs {
 };
 
 /// `activation` is the array whose dtype a 16- or 32-bit cache must have, and whose last axis is
-/// the head size of K. That of V is the same, unless `values_may_differ`.
-PagedKv check_paged_kv(Call& call, const CacheArgs& cache, const Tensor& activation,
-                       bool values_may_differ = false);
+/// the head size of K. That of V may differ.
+PagedKv check_paged_kv(Call& call, const CacheArgs& cache, const Tensor& activation);
 
 }  // namespace tvm_kernels

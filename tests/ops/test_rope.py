@@ -135,6 +135,24 @@ def test_many_tokens_into_a_cache(backend, norm, rng):
     verify(backend, tk.rope_append_kv, *arrays, **options)
 
 
+@pytest.mark.parametrize("tokens", [5, 700])
+@pytest.mark.parametrize("sizes", [(192, 128), (64, 256), (72, 46), (0, 8), (8, 0)], ids=str)
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_values_of_another_head_size(backend, tokens, sizes, is_quantized, rng):
+    dtype, layout = pick(rng, *ACTIVATIONS), pick(rng, "NHD", "HND")
+    stored = pick(rng, "float8_e4m3fn", "int8") if is_quantized else dtype
+    k, v = (normal(rng, (tokens, 3, size), dtype) for size in sizes)
+    cache = [caches(rng, 3, size, stored, 16, layout, tokens // 16 + 1)[0] for size in sizes]
+    slots = rng.permutation(np.arange(-2, tokens))[:tokens]
+    options = {"layout": layout, "array_layout": pick(rng, *backend.layouts)}
+    options |= {"k_scale": 0.5, "v_scale": rng.uniform(0.01, 1, 3).astype("f")}
+    appended = verify(backend, tk.append_kv, *cache, k, v, slots, **options)
+    q, angles = normal(rng, (tokens, 6, sizes[0]), dtype), tables(rng, (9, sizes[0] // 4), dtype)
+    arrays = (q, k, v, *angles, rng.integers(0, 9, tokens), *cache, slots)
+    options["k_norm_weight"] = normal(rng, sizes[0], dtype) if sizes[0] else None
+    assert_same_bits(verify(backend, tk.rope_append_kv, *arrays, **options)[2], appended[1])
+
+
 def test_many_queries_with_no_kv_heads(backend, rng):
     q, k = (normal(rng, (1200, heads, 128), "float16") for heads in (32, 0))
     angles, positions = tables(rng, (9, 64), "float16"), rng.integers(0, 9, 1200)

@@ -222,6 +222,8 @@ BAD = [
     ),
     ("decode_attention", {"q": ones(2, 4, 32)}, ValueError, "k_cache has shape .*D = 32"),
     ("decode_attention", {"v_cache": CACHE[:2]}, ValueError, "v_cache has shape"),
+    ("decode_attention", {"v_cache": ones(3, 16, 2, 32)}, ValueError, "v_cache .*shape of k_cache"),
+    ("append_kv", {"v": ones(2, 2, 32)}, ValueError, r"v has .*\[2, 2, 64\] .*the Dv of v_cache"),
     ("decode_attention", {"k_cache": CACHE.astype("f")}, TypeError, "k_cache has dtype float32"),
     (
         "decode_attention",

@@ -68,7 +68,7 @@ def append_kv(
 
     Args:
         k: `[N, Hkv, D]`, of float16, bfloat16 or float32.
-        v: Like `k`.
+        v: `[N, Hkv, Dv]`, of k's dtype. Dv is the last axis of `v_cache`, and may differ from D.
         slots: int32 or int64 `[N]`, each `page * page_size + offset`. A negative slot is skipped.
             One past the cache is a ValueError on the CPU, and skipped on CUDA. A slot named twice
             ends up unspecified.
@@ -100,6 +100,6 @@ def rope_append_kv(
 ) -> tuple[Array, Array, Array]:
     """`rope` of q and of k, and `append_kv` of that k and of v, with their bits, in one launch.
 
-    q is `[N, Hq, D]`, and k and v are `[N, Hkv, D]`; none is changed, unless `out` is q. Returns
-    the rotated q and the two caches.
+    q is `[N, Hq, D]`, k is `[N, Hkv, D]` and v is `[N, Hkv, Dv]`; none is changed, unless `out` is
+    q. A Dv other than D takes a second launch. Returns the rotated q and the two caches.
     """

@@ -83,6 +83,7 @@ void decode_attention(Call& call, const DecodeAttentionArgs& a) {
   AttentionParams p{};
   check_query(q, p);
   p.kv = check_paged_kv(call, CacheArgs::of(a), q);
+  a.v_cache.shape(a.k_cache.shape(), "the shape of k_cache");
   check_heads(q, p);
   check_pages(a.page_table, a.k_cache, p);
   check_mask(a.draft_mask, p);

@@ -90,7 +90,7 @@ void check_q_offsets(const Tensor& offsets, Params& p) {
 }
 
 void check_cache(Call& call, const PagedAttentionArgs& a, Params& p) {
-  const PagedKv kv = check_paged_kv(call, CacheArgs::of(a), a.q, true);
+  const PagedKv kv = check_paged_kv(call, CacheArgs::of(a), a.q);
   p.value_size = checked_head_size(a.v_cache, Params::kMaxHeadSize);
   p.group = checked_group(a.q, kv.heads, "k_cache in this layout");
   p.kv_heads = kv.heads;

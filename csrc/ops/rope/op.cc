@@ -77,12 +77,13 @@ class Binding {
 
   void add_cache(const CacheArgs& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
     p.kv = check_paged_kv(call_, cache, first_);
-    for (const Tensor* x : {&k, &v}) {
-      x->dtype(first_.dtype())
-          .shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}),
-                 "[N, Hkv, D], with the heads of k_cache in this layout");
-      call_.forbid_in_place(*x);
-    }
+    value_size_ = cache.v.size(3);
+    k.dtype(first_.dtype())
+        .shape(Shape(tokens(), {p.kv.heads, p.kv.head_size}),
+               "[N, Hkv, D], with the heads of k_cache in this layout");
+    v.dtype(first_.dtype())
+        .shape(Shape(k.leading_shape(), {value_size_}), "[N, Hkv, Dv], with the Dv of v_cache");
+    call_.forbid_in_place(k), call_.forbid_in_place(v);
     layout_.bind(p.slots, slots.dtype(kIndices).shape(tokens(), "one per token"), 0);
     slots_ = &slots;
   }
@@ -98,13 +99,25 @@ class Binding {
     call_.finish_checks();
     if (p.stream_count == 0) return;
     if (call_.can_read_data()) layout_.for_each_launch([&] { check_indices(); });
-    layout_.for_each_launch([&] { call_.run(p); });
+    layout_.for_each_launch([&] { launch(); });
   }
 
   RopeParams p{};
 
  private:
   Extents tokens() const { return first_.shape().first(first_.rank() - 2); }
+
+  // A kernel has one head size, so values of another get a launch of their own.
+  void launch() const {
+    const HeadStream& last = p.streams[p.stream_count - 1];
+    if (last.target != HeadStream::kValues || value_size_ == p.tokens.width) return call_.run(p);
+    RopeParams others = p;
+    if (--others.stream_count > 0) call_.run(others);
+    RopeParams values{
+        .tokens = p.tokens, .streams = {last}, .stream_count = 1, .slots = p.slots, .kv = p.kv};
+    values.tokens.width = values.kv.head_size = value_size_;
+    call_.run(values);
+  }
 
   void bind_heads(TokenHeads& rows, const Tensor& array, bool has_heads) {
     layout_.bind(rows, array, has_heads ? 2 : 1);
@@ -137,6 +150,7 @@ class Binding {
   const Tensor& first_;
   RowLayout layout_;
   const Tensor *positions_ = nullptr, *slots_ = nullptr;
+  int64_t value_size_ = 0;
 };
 
 void rope(Call& call, const RopeArgs& a) {
