@@ -106,6 +106,29 @@ def test_mailboxes_of_a_cluster(run_kernel, rng):
     assert (out == values).all()
 
 
+def test_a_mailbox_serves_later_exchanges(run_kernel, rng):
+    source = """
+    __global__ void __cluster_dims__(2, 1, 1) test(const float* in, float* out) {
+      __shared__ Mailbox mailboxes[2];
+      __shared__ float received[2][32];
+      if (threadIdx.x < 2) mailboxes[threadIdx.x].open(sizeof received[0]);
+      __syncwarp();
+      cluster_arrive();
+      cluster_wait();
+      for (int turn = 0, i = 32 * blockIdx.x + threadIdx.x; turn < 9; ++turn, i += 64) {
+        Mailbox& mailbox = mailboxes[turn % 2];
+        if (turn >= 2 && threadIdx.x == 0) mailbox.reopen(sizeof received[0]);
+        mailbox.send(1 - cluster_rank(), received[turn % 2] + threadIdx.x, in[i]);
+        mailbox.wait(turn / 2);
+        out[i] = received[turn % 2][threadIdx.x];
+        __syncwarp();
+      }
+    }"""
+    values = rng.random((9, 2, 32), np.float32)
+    out = run_kernel("cluster", source, values, (values.shape, "float32"), grid=2, oldest=90)
+    assert (out == values[:, ::-1]).all()
+
+
 def test_vectors_by_mailbox(run_kernel, rng):
     source = """
     __global__ void __cluster_dims__(2, 1, 1) test(const float* in, float* out) {

@@ -92,7 +92,8 @@ def _load(
     source: str, name: str, flags: tuple[str, ...], targets: tuple[int, ...], key: str
 ) -> Kernel:
     def build(architecture: int) -> bytes:
-        options = (f"-arch=sm_{architecture}", *flags)
+        # A cubin for 9.0 runs on no other GPU anyway, so it may as well have `wgmma`.
+        options = (f"-arch=sm_{architecture}{'a' * (architecture == 90)}", *flags)
         cubin, symbols = nvrtc.find().compile(source, options, [name, signature.expression(name)])
         return "\n".join([*symbols, ""]).encode() + cubin
 

@@ -51,13 +51,6 @@ enum class Calls {
   kUsualRope,  ///< The same with one stream, which goes to an array.
 };
 
-/// Keeps a value in its register, where the compiler would derive it again for each use.
-template <class T>
-TK_DEVICE T kept(T value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 template <class Access, Calls kCalls>
 class ExchangingPart {
  public:

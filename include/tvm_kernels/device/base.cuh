@@ -42,6 +42,18 @@ TK_DEVICE To bit_cast(const From& value) {
   return result;
 }
 
+/// A value of 32 bits, which the compiler must compute here and keep in a register. It might else
+/// derive it again for each use, or put off deriving it.
+template <class T>
+TK_DEVICE T kept(T value) {
+  if constexpr (kSame<T, float>) {
+    asm volatile("" : "+f"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
 /// This thread's index in its warp, for a block of any shape.
 TK_DEVICE int lane_index() {
   int lane;

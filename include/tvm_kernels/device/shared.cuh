@@ -16,6 +16,11 @@ TK_DEVICE void sync_warps(int id, int warps) {
   asm volatile("barrier.sync.aligned %0, %1;" ::"r"(id), "r"(warps * kWarpSize) : "memory");
 }
 
+/// Counts this warp among the `warps` of that barrier, without waiting for the others.
+TK_DEVICE void arrive_at_warps(int id, int warps) {
+  asm volatile("barrier.arrive.aligned %0, %1;" ::"r"(id), "r"(warps * kWarpSize) : "memory");
+}
+
 /// N elements at `address`, which is aligned to their size or to 16 bytes, whichever is less.
 template <class T, int N>
 TK_DEVICE Array<T, N> load_shared(uint32 address) {

@@ -1,6 +1,7 @@
 // A warp's float accumulator of 16x8 fragments, with masks and reductions along either axis.
 #pragma once
 
+#include "cast.cuh"
 #include "mma.cuh"
 #include "reduce.cuh"
 
@@ -33,6 +34,14 @@ struct Tile {
     }
   }
 };
+
+/// Rows 16 * m on of a tile, rounded to the 16-bit type T, as the left factor of a further product.
+template <class T, int M, int N>
+TK_DEVICE Array<FragmentA, N / 2> as_left_factor(const Tile<M, N>& tile, int m = 0) {
+  return bit_cast<Array<FragmentA, N / 2>>(map(tile.fragments[m], [](const FragmentC& fragment) {
+    return bit_cast<Array<uint32, 2>>(cast<T>(fragment));
+  }));
+}
 
 /// Sets the columns outside [begin, end) to `value`, by default minus infinity.
 template <int M, int N>

@@ -1,0 +1,71 @@
+// Copies of boxes between global and shared memory, which one thread starts (TMA). Needs compute
+// capability 9.0: before it the header declares nothing but TensorMap.
+#pragma once
+
+#include "barrier.cuh"
+
+namespace tvm_kernels::device {
+
+/// A `CUtensorMap`: an array, and the box that one copy moves. The host makes it with
+/// `cuTensorMapEncodeTiled`. It lies in a `__grid_constant__` parameter, or in global memory.
+struct alignas(64) TensorMap {
+  uint64 opaque[16];
+};
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+
+// The instruction `text(rank, coordinates)`, whose other operands are the first three.
+#define TK_FOR_RANK(text, ...)                                                       \
+  static_assert(N >= 1 && N <= 5, "a tensor map has 1 to 5 axes");                   \
+  Array<int, 5> c{};                                                                 \
+  copy(c, corner);                                                                   \
+  if constexpr (N == 1) TK_WITH_CORNER(text("1d", "{%3}"), __VA_ARGS__);             \
+  if constexpr (N == 2) TK_WITH_CORNER(text("2d", "{%3, %4}"), __VA_ARGS__);         \
+  if constexpr (N == 3) TK_WITH_CORNER(text("3d", "{%3, %4, %5}"), __VA_ARGS__);     \
+  if constexpr (N == 4) TK_WITH_CORNER(text("4d", "{%3, %4, %5, %6}"), __VA_ARGS__); \
+  if constexpr (N == 5) TK_WITH_CORNER(text("5d", "{%3, %4, %5, %6, %7}"), __VA_ARGS__);
+#define TK_WITH_CORNER(text, shared, barrier)                                               \
+  asm volatile(text::"l"(&map), "r"(shared), "r"(barrier), "r"(c[0]), "r"(c[1]), "r"(c[2]), \
+               "r"(c[3]), "r"(c[4])                                                         \
+               : "memory")
+
+/// Starts copying the box at `corner`, innermost axis first, to the shared address `target`. What
+/// lies outside the array arrives as zeros. All of the box counts among `arrived`'s bytes.
+template <int N>
+TK_DEVICE void load_box(uint32 target, const TensorMap& map, const Array<int, N>& corner,
+                        Barrier& arrived) {
+#define TK_LOAD(rank, at)                                 \
+  "cp.async.bulk.tensor." rank                            \
+  ".shared::cluster.global.mbarrier::complete_tx::bytes " \
+  "[%1], [%0, " at "], [%2];"
+  TK_FOR_RANK(TK_LOAD, target, arrived.address())
+#undef TK_LOAD
+}
+
+/// Starts bringing that box into L2.
+template <int N>
+TK_DEVICE void prefetch_box(const TensorMap& map, const Array<int, N>& corner) {
+#define TK_PREFETCH(rank, at) "cp.async.bulk.prefetch.tensor." rank ".L2.global [%0, " at "];"
+  TK_FOR_RANK(TK_PREFETCH, 0, 0)
+#undef TK_PREFETCH
+}
+
+/// Starts the opposite copy, after `publish_shared`. What lies outside the array is dropped.
+template <int N>
+TK_DEVICE void store_box(const TensorMap& map, const Array<int, N>& corner, uint32 source){
+#define TK_STORE(rank, at) \
+  "cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%0, " at "], [%1];"
+    TK_FOR_RANK(TK_STORE, source, 0)
+#undef TK_STORE
+}
+#undef TK_WITH_CORNER
+#undef TK_FOR_RANK
+
+/// Waits until this thread's stores have read their shared memory.
+TK_DEVICE void wait_for_box_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+#endif
+
+}  // namespace tvm_kernels::device
