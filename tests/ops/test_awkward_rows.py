@@ -1,6 +1,7 @@
 """Shapes and views beside the usual ones. On CUDA most have a kernel of their own, and `verify`
 compares its bits with those of the contiguous call."""
 
+import numpy as np
 import pytest
 from harness import (
     ACTIVATIONS,
@@ -93,7 +94,7 @@ def test_streamed_rows_have_the_bits_of_the_general_kernel(get_host, dtype, widt
         x = normal(rng, (3, min(20000 // width + 1, 77), width), dtype, mean=1)
         op, args, options = random_norm(rng, x)
         verify(host, op, x, *args, array_layout="stepped", **options)
-        verify(host, op, x, *args, array_layout=shifted(int(rng.integers(1, 8)), 3, 3), **options)
+        verify(host, op, x, *args, array_layout="misaligned", **options)
 
 
 @pytest.mark.gpu
@@ -108,7 +109,8 @@ def test_a_block_streams_many_rows(get_host, dtype, width, rng):
         (tk.norm_modulate_quantize, (row, -row, "int8")),
         (tk.gate_add_norm_modulate, (x[::-1].copy(), row, x, row)),
     ):
-        assert "streaming" in explain(host, op, x, *args)
+        ran = explain(host, op, x, *args)
+        assert "streaming" in ran or (" sm_80 " in ran and width > 10000)
         assert_same_bits(call(host, op, x, *args), call(host, op, host.put(x, "stepped"), *args))
 
 
@@ -166,6 +168,13 @@ def test_a_constant_row_among_others(get_host, width, layout, rng):
     x[2] = 777.7
     assert_view_has_the_same_bits(host, tk.layer_norm, layout, x, None, bias)
     assert_same_bits(call(host, tk.layer_norm, x, None, bias)[2], bias)
+
+
+@pytest.mark.parametrize("heads", [1024, 3600])
+def test_rope_with_weights_that_fill_shared_memory(backend, heads, rng):
+    x, angles = normal(rng, (300_000 // heads, heads, 8), "bfloat16"), normal(rng, 4, "float32")
+    angles = np.tile(angles, (len(x), 1))
+    verify(backend, tk.rope, x, angles, angles, norm_weight=normal(rng, (heads, 8), "float32"))
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)

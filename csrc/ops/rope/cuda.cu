@@ -118,18 +118,6 @@ void launch_resident(const Params& p, const Launcher& launcher) {
       [&] { return concat("resident<", Access::kName, is_normed ? ", normed>" : ">"); }, p, plan);
 }
 
-bool fits_exchanging(const Params& p, int elements, const Device& device) {
-  const auto fits = [&](const HeadStream& stream) {
-    // A token's weights may be twice its size, and padding and sums take less than it does.
-    const int64_t token_bytes = stream.heads * p.tokens.width / elements * sizeof(Raw);
-    return holds_heads(1, stream.x) &&
-           (stream.weight_head_stride == 0 || 4 * token_bytes <= device.shared_bytes_per_block);
-  };
-  return has_vectors(p, elements) && holds_heads(1, p.out) && holds_heads(1, p.cos) &&
-         holds_heads(1, p.sin) && p.tokens.width / elements <= ExchangingPlan::kMaxThreads &&
-         std::ranges::all_of(streams_of(p), fits);
-}
-
 bool has_head_angles(const Params& p) { return p.cos.head_stride | p.sin.head_stride; }
 
 // How the exchanging kernel's threads share a call's heads, in vectors of `elements`.
@@ -139,7 +127,9 @@ class Sharing {
       : p_(p), elements_(elements), head_vectors_(p.tokens.width / elements) {
     // Turns spread a thread's set-up over more heads. Where there is little to compute, or where
     // each waits for its angles, smaller blocks gain more.
-    const auto computes = [](const HeadStream& s) { return s.norm_weight || s.is_converted; };
+    const auto computes = [](const HeadStream& s) {
+      return s.norm_weight || s.is_converted || s.pairs % 4 != 0;
+    };
     const bool takes_many = std::ranges::any_of(streams_of(p), computes) && !has_head_angles(p);
     most_turns_ =
         std::clamp<int64_t>(all_vectors() / (device.resident_threads() / 4), 1, takes_many ? 8 : 4);
@@ -214,6 +204,21 @@ class Sharing {
   int most_turns_, threads_;
 };
 
+bool fits_exchanging(const Params& p, int elements, const Device& device) {
+  const auto fits = [&](const HeadStream& stream) {
+    // Weights for each head make a block hold a whole token. The first bound keeps sizes small.
+    const int64_t token_bytes = stream.heads * p.tokens.width / elements * sizeof(Raw);
+    const int room = device.shared_bytes_per_block;
+    return holds_heads(1, stream.x) &&
+           (stream.weight_head_stride == 0 ||
+            (4 * token_bytes <= room &&
+             Sharing(p, elements, device).plan(stream, 0, device).shared_bytes <= room));
+  };
+  return has_vectors(p, elements) && holds_heads(1, p.out) && holds_heads(1, p.cos) &&
+         holds_heads(1, p.sin) && p.tokens.width / elements <= ExchangingPlan::kMaxThreads &&
+         std::ranges::all_of(streams_of(p), fits);
+}
+
 template <class Access>
 void launch_exchanging(const Params& p, const Launcher& launcher) {
   const Device& device = launcher.device();
@@ -260,9 +265,9 @@ bool try_vectors(const Params& p, const Launcher& launcher, bool packed) {
   // The resident kernel starts sooner, and the exchanging one streams faster.
   const bool is_small =
       p.tokens.count * all_heads(p) * p.tokens.width / elements < device.resident_threads();
-  const bool can_exchange = fits_exchanging(p, elements, device);
-  const bool is_resident = (is_small || !can_exchange) && fits_resident(p, elements);
-  if (!is_resident && !can_exchange) return false;
+  const auto can_exchange = [&] { return fits_exchanging(p, elements, device); };
+  const bool is_resident = fits_resident(p, elements) && (is_small || !can_exchange());
+  if (!is_resident && !can_exchange()) return false;
   with_aligned_access(packed, p.streams[0].x.dtype, [&]<class Access>(Access) {
     is_resident ? launch_resident<Access>(p, launcher) : launch_exchanging<Access>(p, launcher);
   });
