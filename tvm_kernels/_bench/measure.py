@@ -148,5 +148,8 @@ def fill_compiler_caches(
     # The slowest first: the first of each of FlashInfer's kernels in each group.
     firsts = {(source()[i].group, name): (i, name) for i, name in jobs if "flashinfer" in name}
     jobs = [*firsts.values(), *(job for job in jobs if job not in firsts.values())]
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+    # Their threads would only fight for the cores, but code for the CPU is compiled for a count.
+    threads = 1 if cases[0].device == "cuda" else torch.get_num_threads()
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(processes, context, torch.set_num_threads, (threads,)) as pool:
         yield from pool.map(functools.partial(_call_once, source), jobs)
