@@ -120,6 +120,10 @@ const Device& require_device(int id) {
                    architecture_of(id),
                    code_architecture(id),
                    loads_sm90_code(id)};
+    // Old code on a new GPU keeps to what most GPUs have, so that one GPU can test it for all.
+    constexpr int kLeastSharedBytes = 99 * 1024;
+    if (devices[id].code_architecture < 90 && devices[id].architecture >= 90)
+      devices[id].shared_bytes_per_block = kLeastSharedBytes;
     count_clusters(id, devices[id]);
     known[id].store(true, std::memory_order_release);
   }

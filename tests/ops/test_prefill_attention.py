@@ -174,6 +174,26 @@ def test_views_of_a_fused_projection_and_of_heads_first(backend, rng):
         _reference.check(backend.get(out), expected)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_arrays_that_are_expanded_along_an_axis(torch_host, axis, rng):
+    shape = (3, 150, 2, 64)
+    arrays = normal(rng, (3, *shape[:axis], 1, *shape[axis + 1 :]), "bfloat16")
+    o = tk.attention(*(torch_host.put(x).expand(shape) for x in arrays), causal=True)
+    expected = _reference.attention(*(np.broadcast_to(x, shape) for x in arrays), causal=True)
+    _reference.check(torch_host.get(o.contiguous()), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float32"])
+def test_a_mask_of_keys_that_leaves_most_tiles_alone(backend, dtype, rng):
+    q, (k, v) = normal(rng, (3, 70, 2, 128), "float16"), normal(rng, (2, 3, 700, 1, 128), "float16")
+    seen = np.arange(700) < np.array([[700], [385], [127]])
+    seen[0, 255] = False
+    mask = seen if dtype == "bool" else np.where(seen, 0, -np.inf).astype(dtype)
+    if dtype != "bool":
+        mask[0, 699] = 3
+    verify(backend, tk.attention, q, k, v, mask=mask[:, None, None], return_lse=True)
+
+
 def test_every_framework_and_layout(host_and_layout, rng):
     (host, layout), heads = host_and_layout, Heads("bfloat16", 2, 2, 24, 16)
     options = {"array_layout": layout, "return_lse": True, "causal": True}

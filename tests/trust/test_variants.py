@@ -14,6 +14,7 @@ from programs import python
 import tvm_kernels as tk
 from tvm_kernels import _hardware, _reference
 from tvm_kernels._library import exported
+from tvm_kernels._reference.sample import SAMPLES, Model
 
 pytestmark = pytest.mark.gpu
 ACCESSES = dict(zip(ACTIVATIONS, ("float16", "bfloat16", "mixed"), strict=True))
@@ -34,56 +35,56 @@ def reach(get_host):
 
 
 def reach_families(reach, rng, shape, dtype):
-    """Yields each family's name, whether its options were the usual ones, and its kernels."""
-    x, row = normal(rng, shape, dtype), normal(rng, shape[-1], dtype)
-    for adds, is_usual in itertools.product((False, True), repeat=2):
-        rare = {} if is_usual else {"return_inv_rms": True}
-        rms = {"residual": x if adds else None, **rare}
-        modulated = (tk.gate_add_norm_modulate, x, x, row) if adds else (tk.norm_modulate, x)
+    """Yields each family's name, its operands' dtype if the options are usual, and its kernels."""
+    x = normal(rng, shape, dtype)
+    for adds, usual in itertools.product((False, True), dict.fromkeys((None, dtype, "float32"))):
+        row = normal(rng, shape[-1], usual or dtype)
+        rms = {"residual": x if adds else None, "return_inv_rms": not usual}
+        name, *start = ("gate_add_norm_modulate", x, x, row) if adds else ("norm_modulate", x)
+        modulation, bias = (*start, row, row), None if usual else row
         ran = {
             "plain": reach(tk.fused_rms_norm, x, row, **rms),
             "quantized": reach(tk.fused_rms_norm, x, row, quant="int8", **rms),
-            "modulated": reach(*modulated, row, row, bias=None if is_usual else row),
+            "modulated": reach(getattr(tk, name), *modulation, bias=bias),
+            "modulated+quantized": reach(
+                getattr(tk, f"{name}_quantize"), *modulation, "int8", bias=bias
+            ),
         }
         for family, kernels in ran.items():
-            yield "add+" * adds + family, is_usual and dtype != "float32", kernels
+            yield "add+" * adds + family, usual, kernels
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-@pytest.mark.parametrize(("vectors", "rows", "width"), [(1, 3, 1024), (2, 3, 8192), (4, 3, 16384)])
-def test_resident_norms(reach, dtype, vectors, rows, width, rng):
+@pytest.mark.parametrize(("least", "width"), [(1, 1024), (2, 8192), (4, 16384)])
+def test_resident_norms(reach, dtype, least, width, rng):
     width //= 2 if dtype == "float32" else 1
-    for family, is_usual, kernels in reach_families(reach, rng, (rows, width), dtype):
-        usual = ", usual" * is_usual
-        assert kernels == [f"resident<{ACCESSES[dtype]}, {vectors} vectors, {family}{usual}>"]
+    for family, usual, kernels in reach_families(reach, rng, (3, width), dtype):
+        vectors = max(least, 2) if "modulated+" in family else least
+        if usual == "float32":
+            options = ", usual with float32" * (vectors > 1)
+        else:
+            options = ", usual" * bool(usual)
+        assert kernels == [f"resident<{ACCESSES[dtype]}, {vectors} vectors, {family}{options}>"]
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
-@pytest.mark.parametrize("width", [81, 4095])
-def test_staged_norms(reach, dtype, width, rng):
-    for family, is_usual, kernels in reach_families(reach, rng, (9, width), dtype):
-        usual = ", usual" * (is_usual and "quantized" not in family)
-        assert kernels == [f"staged<{ACCESSES[dtype]}, {family}{usual}>"]
+@pytest.mark.parametrize(("width", "kind"), [(81, "narrow"), (4095, "narrow"), (8201, "wide")])
+def test_norms_of_odd_rows(reach, dtype, width, kind, rng):
+    has_clusters = "sm_80" not in _hardware.gpus()[0][0]
+    for family, usual, kernels in reach_families(reach, rng, (9, width), dtype):
+        adds = family.startswith("add+")
+        is_plain = family.endswith("plain") and usual == dtype != "float32"
+        if is_plain and not (adds and kind == "wide"):
+            assert kernels == [f"staged<{dtype}, {family}>"]
+        elif has_clusters or width < 100:
+            assert kernels == [f"streaming<{'add, ' * adds}{kind}>"]
+        else:  # One block may have no room for the row and its operands.
+            assert kernels[0].startswith(("streaming", "walking"))
 
 
-@pytest.mark.parametrize("dtype", ACTIVATIONS)
-def test_norms_that_modulate_and_quantize(reach, dtype, rng):
-    for width, adds, is_usual in itertools.product((1024, 1025), (False, True), (False, True)):
-        x, row = normal(rng, (3, width), dtype), normal(rng, width, dtype)
-        start = (
-            (tk.gate_add_norm_modulate_quantize, x, x, row)
-            if adds
-            else (tk.norm_modulate_quantize, x)
-        )
-        family, usual = (
-            "add+" * adds + "modulated+quantized",
-            ", usual" * (is_usual and dtype != "float32"),
-        )
-        assert reach(*start, row, row, "int8", bias=None if is_usual else row) == [
-            f"staged<{ACCESSES[dtype]}, {family}>"
-            if width % 2
-            else f"resident<{ACCESSES[dtype]}, 2 vectors, {family}{usual}>"
-        ]
+def test_large_norms_with_rare_options_stream(reach, rng):
+    x, weight = normal(rng, (9000, 1024), "bfloat16"), normal(rng, 1024, "float16")
+    assert reach(tk.rms_norm, x, weight) == ["streaming<narrow>"]
 
 
 @pytest.mark.parametrize(
@@ -222,6 +223,49 @@ def test_attention_teams(reach, is_wide, rng):
         launches.add(len(ran))
     assert sizes == sorted(sizes, reverse=True) and len(set(sizes)) >= 3
     assert launches == ({2} if is_wide else {1, 2})
+
+
+def has_wgmma():
+    return _hardware.gpus()[0][0].endswith(" and sm_90a")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "sizes", [(64, 64), (128, 128), (192, 128), (256, 256), (512, 256)], ids=str
+)
+def test_prefill_kernels(get_host, dtype, sizes, rng):
+    host, name = get_host("torch-cuda"), f"{dtype}, {sizes[0]}, {sizes[1]}"
+    q, offsets = normal(rng, (300, 2, sizes[0]), dtype), np.array([0, 299, 300], np.int32)
+    kinds = [(dtype, None), (dtype, 9.0), ("float8_e4m3fn", None), ("int8", 9.0)]
+    for page_size, (stored, softcap) in itertools.product((16, 3), kinds):
+        cache = paged(rng, [450, 21], 1, sizes[0], stored, page_size, value_size=sizes[1])
+        verify(host, tk.paged_attention, q, *cache, offsets, softcap=softcap)
+        ran = explain(host, tk.paged_attention, q, *cache, offsets, softcap=softcap)
+        fast = has_wgmma() and page_size == 16 and sizes[0] <= 256
+        kernel = f"wgmma<{name}{', special' * bool(softcap)}>" if fast else f"portable<{name}>"
+        assert re.findall(r"cuda sm_\d+ (.*?), grid", ran) == ["work_list", kernel]
+
+
+@pytest.mark.parametrize("size", [128, 512])
+def test_prefill_kernels_of_float32(get_host, size, rng):
+    host, arrays = get_host("torch-cuda"), normal(rng, (3, 2, 150, 2, size), "float32")
+    verify(host, tk.attention, *arrays)
+    assert f" portable<float32, {size}, 128>," in explain(host, tk.attention, *arrays)
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256, 512])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_code_for_sm_80_fits_the_shared_memory_of_every_gpu(get_host, dtype, head_size):
+    """On a newer GPU, that code is held to the least. So every other test asserts this too."""
+    host, device = get_host("torch-cuda"), _hardware.gpus()[0][0]
+    if "code for sm_80" not in device or ", sm_80," in device:
+        pytest.skip("it needs a build for 80-virtual, on a later GPU")
+    sizes = []
+    for name, sample in SAMPLES.items():
+        args, options = sample(Model(dtype, 40, 2, head_size, is_complete=True))
+        ran = explain(host, getattr(tk, name), *args, **options)
+        sizes += map(int, re.findall(r"(\d+) shared bytes", ran))
+    assert 0 < max(sizes) <= 101376
 
 
 def test_code_for_sm_90a_is_used_only_where_it_runs(gpu):

@@ -1,0 +1,5 @@
+#include "ops/prefill_attention/hopper_launch.cuh"
+
+namespace tvm_kernels::cuda {
+template bool try_hopper<float16>(const PrefillParams&, const Launcher&);
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,77 @@
+// Chooses the Hopper kernel's shape, and describes the arrays to it.
+#pragma once
+
+#include <numeric>
+
+#include "cuda/tensor_map.h"
+#include "ops/prefill_attention/hopper.cuh"
+#include "ops/prefill_attention/kernels.h"
+
+namespace tvm_kernels::cuda {
+
+inline std::optional<HopperPlan> plan_hopper(const PrefillParams& p, int rows, int keys) {
+  const int box = p.page_table ? std::gcd(p.page_size.value, keys) : keys;
+  if (box % 8 != 0) return {};  // TMA could not start smaller boxes fast enough.
+  HopperPlan plan{.tiling = Tiling::of(p, rows, keys), .box_keys = box};
+
+  const auto encode = [](TensorMap& map, const Row& array, int width,
+                         std::initializer_list<BoxAxis> outer) {
+    const auto bits = encode_tensor_map(array.data, array.step, width, outer);
+    if (bits) map = std::bit_cast<TensorMap>(*bits);
+    return bits.has_value();
+  };
+  const auto encode_keys = [&](TensorMap& map, const TokenRows& array, int width) {
+    return encode(map, array, width,
+                  {{p.page_table ? p.page_size.value : p.keys, array.token_stride, box},
+                   {p.kv_heads, array.head_stride, 1},
+                   {p.page_table  ? p.pages
+                    : p.k_offsets ? 1
+                                  : p.batch,
+                    array.batch_stride, 1}});
+  };
+  if (!encode(plan.q, p.q, p.head_size,
+              {{p.q_heads, p.q.head_stride, plan.tiling.heads.value},
+               {p.queries, p.q.token_stride, plan.tiling.tokens},
+               {p.q_offsets ? 1 : p.batch, p.q.batch_stride, 1}}) ||
+      !encode_keys(plan.k, p.k, p.head_size) || !encode_keys(plan.v, p.v, p.value_size))
+    return {};
+  return plan;
+}
+
+template <class Shape, bool kIsSpecial>
+bool launch_hopper(const PrefillParams& p, const Launcher& launcher) {
+  const auto plan = plan_hopper(p, Shape::kRows, Shape::kKeys);
+  if (!plan) return false;
+  launch_work_list(p, plan->tiling, launcher);
+  const auto variant = [&] {
+    return concat("wgmma<", name_of(p.q.dtype), ", ", Shape::Keys::kColumns, ", ",
+                  Shape::Values::kColumns, kIsSpecial ? ", special>" : ">");
+  };
+  launcher.launch(hopper_kernel<Shape, kIsSpecial>,
+                  {.blocks = std::min(plan->tiling.most_works, launcher.device().multiprocessors),
+                   .threads_x = Shape::kThreads,
+                   .shared_bytes = sizeof(typename Shape::Shared)},
+                  variant, p, *plan);
+  return true;
+}
+
+template <class T>
+bool try_hopper(const PrefillParams& p, const Launcher& launcher) {
+  const auto launch = [&]<class Usual, class Special>(Usual, Special) {
+    return has_special_logits(p) ? launch_hopper<Special, true>(p, launcher)
+                                 : launch_hopper<Usual, false>(p, launcher);
+  };
+  const auto fits = [&](int head, int value) {
+    return p.head_size <= head && p.value_size <= value;
+  };
+  if (fits(64, 64))
+    return launch(HopperShape<T, 64, 64, 128, 3>{}, HopperShape<T, 64, 64, 128, 2>{});
+  if (fits(128, 128))
+    return launch(HopperShape<T, 128, 128, 128, 2>{}, HopperShape<T, 128, 128, 128, 2>{});
+  if (fits(192, 128))
+    return launch(HopperShape<T, 192, 128, 128, 2>{}, HopperShape<T, 192, 128, 128, 2>{});
+  return fits(256, 256) &&
+         launch(HopperShape<T, 256, 256, 80, 2>{}, HopperShape<T, 256, 256, 64, 2>{});
+}
+
+}  // namespace tvm_kernels::cuda

@@ -1,0 +1,63 @@
+// What the Hopper kernel's producers and consumers share.
+#pragma once
+
+#include <tvm_kernels/device/tma.cuh>
+#include <tvm_kernels/device/wgmma.cuh>
+
+#include "ops/prefill_attention/work.cuh"
+
+namespace tvm_kernels::cuda {
+
+struct HopperPlan {
+  TensorMap q;     ///< Of (channel, head, token, sequence).
+  TensorMap k, v;  ///< Of (channel, token, head, page).
+  Tiling tiling;
+  int box_keys;  ///< A box lies within one page.
+};
+
+template <class Element, int kHeadSize, int kValueSize, int kTileKeys, int kWarpgroups>
+struct HopperShape {
+  using T = Element;
+  static constexpr int kConsumers = kWarpgroups, kRows = 64 * kConsumers, kKeys = kTileKeys;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  using Queries = SharedTile<T, kRows, kHeadSize>;
+  using Keys = SharedTile<T, kKeys, kHeadSize>;
+  using Values = SharedTile<T, kKeys, kValueSize>;
+
+  // Where there is room, the next work's queries arrive before this one ends.
+  static constexpr int kRoom = 226 * 1024, kStages = 2, kWorkStages = 4;
+  static constexpr int kQueryStages =
+      2 * sizeof(Queries) + kStages * (sizeof(Keys) + sizeof(Values)) <= kRoom ? 2 : 1;
+
+  struct Shared {
+    Queries q[kQueryStages];
+    Keys k[kStages];
+    Values v[kStages];
+    Work works[kWorkStages];
+    Pipeline<kQueryStages> queries;
+    Pipeline<kStages> keys, values;
+    Pipeline<kWorkStages> work;
+    Barrier keys_arrived[kStages], values_arrived[kStages];  // Before they are prepared.
+    Barrier wants_work;  // Claiming it no sooner than needed balances the blocks.
+
+    TK_DEVICE void init() {
+      constexpr int kWarps = 4 * kConsumers;
+      queries.init(1, kWarps), keys.init(1, kWarps), values.init(1, kWarps);
+      work.init(1, kWarps + 3), wants_work.init(1);
+      for (int i = 0; i < kStages; ++i) keys_arrived[i].init(1), values_arrived[i].init(1);
+    }
+    TK_DEVICE const Work& await_work(uint32 turn) const {
+      work.wait(turn);
+      return works[work.stage(turn)];
+    }
+  };
+};
+
+/// Once for the warp.
+template <int kStages>
+TK_DEVICE void release(Pipeline<kStages>& pipeline, uint32 turn) {
+  __syncwarp();
+  if (lane_index() == 0) pipeline.release(turn);
+}
+
+}  // namespace tvm_kernels::cuda

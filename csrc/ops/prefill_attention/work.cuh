@@ -1,0 +1,135 @@
+// Cuts a call into works: a tile of query rows, with the tiles of keys that they see. A tile's rows
+// are some tokens, each with several heads of one group, so that even one token shares its keys.
+#pragma once
+
+#include <tvm_kernels/device/base.cuh>
+
+#include "cuda/runtime.h"
+#include "ops/prefill_attention/params.h"
+
+namespace tvm_kernels::cuda {
+
+using namespace device;
+
+struct Tiling {
+  Divisor heads;  ///< Of a tile: row r is head r % heads of token r / heads.
+  int tokens;
+  int keys;        ///< Tiles of them start at its multiples, however a sequence is cut into chunks.
+  int head_tiles;  ///< Of a token.
+  int works;       ///< Without offsets. With them, only the device knows.
+  int most_works;
+
+  static Tiling of(const PrefillParams& p, int rows, int keys) {
+    // The most heads that leave at most an eighth of the rows unused.
+    int heads = std::min(p.group.value, rows);
+    while (p.group.value % heads != 0 || rows % heads > rows / 8) --heads;
+    Tiling tiling{Divisor::of(heads), rows / heads, keys, p.q_heads / heads};
+    const int64_t tiles = ceil_div(p.queries, tiling.tokens);
+    tiling.works = p.q_offsets ? 0 : tiles * p.batch * tiling.head_tiles;
+    const int64_t packed_tiles = std::min<int64_t>(tiles + p.batch + 1, p.queries);
+    tiling.most_works = p.q_offsets ? packed_tiles * tiling.head_tiles : tiling.works;
+    return tiling;
+  }
+
+  TK_INLINE int tiles_of(int queries) const { return ceil_div(queries, tokens); }
+};
+
+/// What the first launch of a packed call leaves in scratch memory. The padding before and after
+/// the sequences counts as two more, which have no keys.
+struct WorkList {
+  struct Entry {
+    PrefillSequence sequence;
+    int is_valid;
+    // The next two describe the sequence whose rank, by falling length, is this entry's index.
+    int ranked, first_work;
+  };
+
+  int works, claimed;
+  Entry entries[];
+
+  TK_INLINE static WorkList& of(const PrefillParams& p) {
+    return *reinterpret_cast<WorkList*>(p.scratch);
+  }
+};
+
+void launch_work_list(const PrefillParams& p, const Tiling& tiling, const Launcher& launcher);
+
+struct Work {
+  PrefillSequence sequence;
+  int query, tokens;  ///< The first in its sequence, and their count.
+  int head, kv_head;  ///< The first query head.
+  int first_read;     ///< Keys before it are seen by none of the sequence's queries.
+  int first_key;      ///< Of the last tile of keys, which comes first.
+  int key_tiles;      ///< At least 1, or 0 if all work is done.
+  KeySpan seen_by_all;
+  int is_valid;  ///< Else the result is NaN.
+};
+
+/// Hands a block its works, the long ones first. A whole warp calls it.
+class WorkQueue {
+ public:
+  TK_DEVICE WorkQueue(const PrefillParams& p, const Tiling& tiling) : p_(p), tiling_(tiling) {}
+
+  TK_DEVICE Work next() {
+    const uint32 round = round_++;
+    if (p_.q_offsets) return next_packed(round);
+    // Costs change slowly along the order, so going to and fro over the blocks evens them out.
+    const uint32 id = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (id >= tiling_.works) return {};
+    return describe({0, 0, p_.queries, 0, p_.keys}, p_.batch, id, true);
+  }
+
+ private:
+  TK_DEVICE Work next_packed(uint32 round) const {
+    WorkList& list = WorkList::of(p_);
+    uint32 id = blockIdx.x;
+    if (round > 0 && lane_index() == 0) id = gridDim.x + atomicAdd(&list.claimed, 1);
+    id = __shfl_sync(kAllLanes, id, 0);
+    if (id >= list.works) return {};
+    // A 32-way search for the last rank that starts at or before this work.
+    int rank = 0;
+    for (int count = p_.batch + 2; count > 1;) {
+      const int step = ceil_div(count, kWarpSize), own = lane_index() * step;
+      const bool is_before = own < count && list.entries[rank + own].first_work <= id;
+      const int skipped = (__popc(__ballot_sync(kAllLanes, is_before)) - 1) * step;
+      rank += skipped, count = min(step, count - skipped);
+    }
+    const WorkList::Entry entry = list.entries[list.entries[rank].ranked];
+    return describe(entry.sequence, 1, id - list.entries[rank].first_work, entry.is_valid);
+  }
+
+  // Work `id` of `count` sequences of one shape. Heads come in sections whose keys stay in L2.
+  // Within the last, query tiles go from last to first, and in each before it the other way.
+  TK_DEVICE Work describe(PrefillSequence s, int count, uint32 id, bool is_valid) const {
+    constexpr uint32 kSectionElements = 8 << 20;
+    const uint32 tiles = tiling_.tiles_of(s.queries), units = count * tiling_.head_tiles;
+    const uint32 fitting = kSectionElements / (p_.head_size + p_.value_size) / max(s.keys, 1);
+    const uint32 section_units = min(max(fitting, 1), units);
+    const uint32 section = id / (section_units * tiles), first_unit = section * section_units;
+    const uint32 own_units = min(section_units, units - first_unit), rest = id - first_unit * tiles;
+    const bool rises = ((units - 1) / section_units - section) % 2;
+    const int tile = rises ? rest / own_units : tiles - 1 - rest / own_units;
+    const uint32 unit = first_unit + rest % own_units;
+    s.index += unit / tiling_.head_tiles;
+    if (!is_valid) s.keys = 0;
+
+    Work work{.sequence = s, .query = tile * tiling_.tokens, .is_valid = is_valid};
+    work.tokens = min(tiling_.tokens, s.queries - work.query);
+    work.head = unit % tiling_.head_tiles * tiling_.heads.value;
+    work.kv_head = p_.group.divide(work.head);
+    const KeySpan first = p_.seen_by(s, work.query);
+    const KeySpan last = p_.seen_by(s, work.query + work.tokens - 1);
+    const int last_tile = max(last.end - 1, first.begin) / tiling_.keys;
+    work.first_read = p_.seen_by(s, 0).begin;
+    work.first_key = last_tile * tiling_.keys;
+    work.key_tiles = last_tile + 1 - first.begin / tiling_.keys;
+    work.seen_by_all = {last.begin, first.end};
+    return work;
+  }
+
+  const PrefillParams& p_;
+  const Tiling& tiling_;
+  uint32 round_ = 0;
+};
+
+}  // namespace tvm_kernels::cuda
