@@ -74,7 +74,7 @@ def test_norms_of_odd_rows(reach, dtype, width, kind, rng):
     for family, usual, kernels in reach_families(reach, rng, (9, width), dtype):
         adds = family.startswith("add+")
         is_plain = family.endswith("plain") and usual == dtype != "float32"
-        if is_plain and not (adds and kind == "wide"):
+        if is_plain and not (adds and kind == "wide" and has_clusters):
             assert kernels == [f"staged<{dtype}, {family}>"]
         elif has_clusters or width < 100:
             assert kernels == [f"streaming<{'add, ' * adds}{kind}>"]
