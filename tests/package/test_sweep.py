@@ -31,6 +31,19 @@ def test_every_operator_is_drawn_and_agrees_with_its_pytorch_code(sweep, torch_h
         assert not result.failures and "tvm_kernels" in result.errors, case.name
 
 
+@pytest.mark.parametrize("name", ["residual_gate_add", "merge_attention"])
+def test_an_operator_without_a_random_call_gets_its_sample(sweep, name, monkeypatch):
+    from tvm_kernels._bench import measure, timing
+
+    monkeypatch.setitem(timing.CLOCKS_IN_TURNS, "cpu", lambda _: {})
+    monkeypatch.delitem(sweep.CALLS, name)
+    cases = sweep.cases.__wrapped__("cpu", len(OPERATORS), 1, elements=20000)
+    (case,) = (case for case in cases if case.name.startswith(f"{name}, "))
+    result = measure.measure_case(case, peers="^$")
+    assert case.bytes >= 3 * 2 * 20000
+    assert not result.failures and "tvm_kernels" in result.errors
+
+
 def test_cases_are_large_and_follow_from_the_seed(sweep):
     cases = sweep.cases("cuda", 3 * len(OPERATORS), 0)
     assert min(case.bytes for case in cases) >= 32 * 2**20

@@ -6,11 +6,14 @@ import itertools
 import random
 from typing import Any
 
+import numpy as np
 import torch
 
 import tvm_kernels as tk
 
 from .._dtypes import dtype_name
+from .._operator import OPERATORS
+from .._reference import REFERENCES, SAMPLES, Model
 from . import attention, prefill
 from .case import MB, OURS, Case, Inputs, Target, compiled, direct, eager
 from .rows import FLOAT8
@@ -145,10 +148,52 @@ def _prefill_case(operator: str, d: Draw, device: str) -> Case:
     )
 
 
+def _sample_case(operator: str, d: Draw, device: str) -> Case:
+    """Of an operator with no random call of its own: its reference's sample, at a random size."""
+    heads, dtype = d.pick(1, 2, 4, 8), dtype_name(d.dtype)
+    sizes, function = (d.tokens(4 * heads * 128), heads, 128), getattr(tk, operator)
+
+    def on(device: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        bits = torch.from_numpy(value.copy().view(f"i{value.itemsize}"))
+        return bits.view(getattr(torch, value.dtype.name)).to(device)
+
+    def make(device: str) -> Inputs:
+        sample = SAMPLES[operator](Model(dtype, *sizes))
+        assert sample, f"{operator} has no sample with heads of 128"
+        args = [on(device, value) for value in sample[0]]
+        return Inputs(
+            sample=sample, args=args, options={n: on(device, v) for n, v in sample[1].items()}
+        )
+
+    def expected(a: Inputs) -> Any:
+        results = REFERENCES[operator](*a.sample[0], **a.sample[1])
+        return on(device, (results[0] if isinstance(results, tuple) else results).value)
+
+    def ours(a: Inputs) -> Any:
+        return function(*a.args, **a.options)
+
+    results = ours(shapes := make("meta"))
+    arrays = [*shapes.args, *shapes.options.values()]
+    arrays += results if isinstance(results, tuple) else [results]
+    return Case(
+        "sweep",
+        f"{operator}, {sizes[0]} tokens, {heads} KV heads, {dtype}",
+        device,
+        make=functools.partial(make, device),
+        expected=expected,
+        contenders={OURS: direct(ours)},
+        bytes=sum(array.nbytes for array in arrays if isinstance(array, torch.Tensor)),
+        targets=(),
+        ceiling="copy",
+    )
+
+
 @functools.cache
 def cases(device: str, count: int, seed: int, elements: int = ELEMENTS) -> list[Case]:
     """The operators take turns. A case depends on the seed and its number, and not on `count`."""
-    operators = [*CALLS, "decode_attention", *_PREFILLS]
+    operators = list(dict.fromkeys([*CALLS, "decode_attention", *_PREFILLS, *OPERATORS]))
     found: list[Case] = []
     for number in range(count):
         rng, operator = random.Random(f"{seed} {number}"), operators[number % len(operators)]
@@ -158,6 +203,8 @@ def cases(device: str, count: int, seed: int, elements: int = ELEMENTS) -> list[
             found.append(_row_case(operator, d, device, is_compiled))
         elif operator in _PREFILLS:
             found.append(_prefill_case(operator, d, device))
-        else:
+        elif operator == "decode_attention":
             found.append(_decode_case(d, device))
+        else:
+            found.append(_sample_case(operator, d, device))
     return found
