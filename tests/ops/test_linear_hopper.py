@@ -4,38 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from factors import HOPPER, each_of
 from harness import ACTIVATIONS, assert_same_bits, explain, full, has_wgmma, normal, pick, verify
-from weights import FLOAT8, from_state, random_codes, random_state, random_weight
+from weights import from_state, random_state
 
 import tvm_kernels as tk
 
 pytestmark = pytest.mark.gpu
-
-#: Of x, the weight's kind, and the kernel's name for that.
-FACTORS = [
-    *(
-        (dtype, kind, name)
-        for dtype in ("float16", "bfloat16")
-        for kind, name in (
-            ("plain", "plain"),
-            ("int8", "int8"),
-            ("float8", "float8"),
-            ("float8 blocks", "float8 in groups of 128"),
-            ("int4 32", "int4 in groups of 32"),
-            ("int4 128", "int4 in groups of 128"),
-        )
-    ),
-    ("float16", "mxfp4", "mxfp4 in groups of 32"),
-    ("bfloat16", "mxfp4", "mxfp4"),
-    ("float16", "int4 64", "int4 in groups of 32"),
-    ("bfloat16", "int4 symmetric", "int4 in groups of 128"),
-    ("bfloat16", "int4 channels", "int4 in groups of 128"),
-    ("int8", "int8", "plain"),
-    ("int8", "int8", "plain in groups of 128"),
-    (FLOAT8, "float8", "plain in groups of 128"),
-    (FLOAT8, "float8 blocks", "plain in groups of 128"),
-]
-each_format = pytest.mark.parametrize("factors", FACTORS, ids=" ".join)
 
 
 @pytest.fixture
@@ -50,16 +25,9 @@ def multiprocessors(host):
     return host.torch.cuda.get_device_properties(0).multi_processor_count
 
 
-def draw(rng, factors, tokens, outputs, inputs):
-    """x, a weight and the options."""
-    dtype, kind, name = factors
-    weight = random_weight(rng, kind, (outputs, inputs), dtype, pick(rng, "float16", "bfloat16"))
-    if dtype not in ("int8", FLOAT8):
-        return normal(rng, (tokens, inputs), dtype, 0.1), weight, {}
-    has_groups = "blocks" in kind or (dtype == "int8" and "groups" in name)
-    sizes = tokens, -(-inputs // 128) if has_groups else 1
-    scale = rng.uniform(1e-3, 3e-3, sizes).astype(np.float32)
-    return random_codes(rng, (tokens, inputs), dtype), weight, {"x_scale": scale}
+def draw(rng, factors, *sizes):
+    """Float32 scales would send int4 to the portable kernel."""
+    return factors.draw(rng, *sizes, scale_dtype=pick(rng, "float16", "bfloat16"))
 
 
 def run(host, factors, op, *args, **options):
@@ -67,11 +35,11 @@ def run(host, factors, op, *args, **options):
     y = verify(host, op, *args, **options)
     ran = explain(host, op, *args, **options)
     kernel, tile = re.search(r"wgmma<(.*), (\d+x\d+)>", ran).groups()
-    assert kernel == f"{factors[0]} by {factors[2]}"
+    assert kernel == f"{factors.dtype} by {factors.name}"
     return y, tile, int(cluster[1]) if (cluster := re.search(r"cluster (\d)", ran)) else 1
 
 
-@each_format
+@each_of(HOPPER)
 @pytest.mark.parametrize(
     ("share", "inputs", "is_split"), [(2, 2192, True), (38, 1040, True), (133, 272, False)]
 )
@@ -80,7 +48,7 @@ def test_each_narrow_tile_gives_a_row_the_same_bits(host, factors, share, inputs
     outputs = share * multiprocessors(host) - 15
     x, weight, options = draw(rng, factors, 64, outputs, inputs)
     bias, whole = pick(rng, None, normal(rng, outputs, pick(rng, *ACTIVATIONS))), None
-    least = 16 if factors[2].startswith("plain") else 8
+    least = 16 if factors.name.startswith("plain") else 8
     for first, tokens, tile in ((0, 64, 64), (7, 19, 32), (50, 11, 16), (1, 3, least)):
         rows = np.s_[first : first + tokens]
         own = {key: value[rows] for key, value in options.items()} | {"out_dtype": "float32"}
@@ -90,7 +58,7 @@ def test_each_narrow_tile_gives_a_row_the_same_bits(host, factors, share, inputs
         assert_same_bits(y, whole[rows])
 
 
-@each_format
+@each_of(HOPPER)
 def test_tiles_of_128_tokens(host, factors, rng):
     for tokens, outputs, inputs in ((100, 256, 2192), (200, 2304, 1040), (300, 5891, 272)):
         x, weight, options = draw(rng, factors, tokens, outputs, inputs)
@@ -99,11 +67,7 @@ def test_tiles_of_128_tokens(host, factors, rng):
         assert run(host, factors, tk.gated_linear, x, *halves, **options)[1] == "128x128"
 
 
-@pytest.mark.parametrize(
-    "factors",
-    [f for f in FACTORS if f[2].startswith("plain") or "groups" not in f[2]],
-    ids=" ".join,
-)
+@each_of(f for f in HOPPER if f.name.startswith("plain") or "groups" not in f.name)
 @pytest.mark.parametrize(("tokens", "blocks_a_tile", "cluster"), [(1200, 5, 2), (300, 3, 1)])
 def test_wide_tiles(host, factors, tokens, blocks_a_tile, cluster, rng):
     outputs = multiprocessors(host) // blocks_a_tile * 256 - 24

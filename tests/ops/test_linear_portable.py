@@ -4,38 +4,16 @@ import re
 
 import numpy as np
 import pytest
+from factors import PORTABLE, each_of
 from harness import ACTIVATIONS, assert_same_bits, full, normal, pick
 from hosts import Placed, poison
 from layouts import Arbitrary
-from weights import FLOAT8, from_state, random_codes, random_state, random_weight
+from weights import from_state, random_state
 
 import tvm_kernels as tk
 from tvm_kernels import _reference
 
 pytestmark = pytest.mark.gpu
-
-#: Of x, the weight's kind, and the kernel's name for those.
-FACTORS = [
-    *(
-        (dtype, kind, name)
-        for dtype in ("float16", "bfloat16")
-        for kind, name in (
-            ("plain", "plain"),
-            ("transposed", "transposed"),
-            ("int8", "int8"),
-            ("float8 blocks", "float8"),
-            ("int4 32", "int4"),
-            ("int4 128", "int4"),
-            ("mxfp4", "mxfp4"),
-        )
-    ),
-    ("bfloat16", "int4 channels", "int4"),
-    ("int8", "int8", "int8"),
-    ("int8", "int8", "int8 groups"),
-    (FLOAT8, "float8", "float8"),
-    (FLOAT8, "float8 blocks", "float8"),
-    *(("float32", kind, "plain") for kind in ("plain", "int8", "float8", "int4 64", "mxfp4")),
-]
 
 
 @pytest.fixture
@@ -64,17 +42,6 @@ def cut(host, weight, placed, rows):
     return weight._of(placed._parts[0][rows], *host.put(weight[rows])._parts[1:])
 
 
-def draw(rng, factors, tokens, outputs, inputs):
-    """x, a weight and the options."""
-    dtype, kind, name = factors
-    weight = random_weight(rng, kind.replace("transposed", "plain"), (outputs, inputs), dtype)
-    if dtype not in ("int8", FLOAT8):
-        return normal(rng, (tokens, inputs), dtype, 0.1), weight, {}
-    groups = 1 if name == "int8" else -(-inputs // 128)
-    scale = rng.uniform(1e-3, 3e-3, (tokens, groups)).astype(np.float32)
-    return random_codes(rng, (tokens, inputs), dtype), weight, {"x_scale": scale}
-
-
 def run(host, op, placed, plain, **options):
     """Checks the result, and returns it with the kernels' names."""
     expected = getattr(_reference, op.__name__)(*plain, **options)
@@ -92,10 +59,10 @@ def linear(host, x, weight, placed, bias=None, **options):
     return run(host, tk.linear, arrays, (x, weight, bias), out_dtype="float32", **options)
 
 
-@pytest.mark.parametrize("factors", FACTORS, ids=" ".join)
+@each_of(PORTABLE)
 def test_each_tile_gives_a_row_the_same_bits(host, factors, rng):
-    dtype, kind, name = factors
-    x, weight, options = draw(rng, factors, 64, 203, 1352)
+    dtype, _, kind, name = factors
+    x, weight, options = factors.draw(rng, 64, 203, 1352)
     placed, bias = place(host, weight, kind, 16), normal(rng, 203, "bfloat16")
     whole = None
     for tokens, tile in ((64, 64), (19, 32), (11, 16), (3, 8 if name.endswith("4") else 16)):
@@ -106,31 +73,27 @@ def test_each_tile_gives_a_row_the_same_bits(host, factors, rng):
         assert_same_bits(y, whole[:tokens])
 
 
-@pytest.mark.parametrize(
-    "factors",
-    [f for f in FACTORS if f[2] in ("plain", "transposed", "int8") and f[0] != "float32"],
-    ids=" ".join,
-)
+@each_of(f for f in PORTABLE if f.name in ("plain", "transposed", "int8") and f.dtype != "float32")
 def test_the_largest_tile(host, factors, rng):
     multiprocessors = host.cupy.cuda.Device().attributes["MultiProcessorCount"]
-    x, weight, options = draw(rng, factors, 128 * (multiprocessors // 2) - 5, 499, 328)
-    _, ran = linear(host, x, weight, place(host, weight, factors[1], 16), **options)
-    assert ran == [f"portable<{factors[0]}, {factors[2]}, 256x128>"]
+    x, weight, options = factors.draw(rng, 128 * (multiprocessors // 2) - 5, 499, 328)
+    _, ran = linear(host, x, weight, place(host, weight, factors.kind, 16), **options)
+    assert ran == [f"portable<{factors.dtype}, {factors.name}, 256x128>"]
 
 
-@pytest.mark.parametrize("factors", FACTORS, ids=" ".join)
+@each_of(PORTABLE)
 def test_any_size_and_alignment(host, factors, rng):
     for alignment in (16, 4, 2):
         tokens, outputs = pick(rng, 1, 9, 40, 150), int(rng.integers(2, 150))
         inputs = int(rng.integers(129, pick(rng, 400, 2200)))
-        x, both, options = draw(rng, factors, tokens, 2 * outputs, inputs)
-        placed = place(host, both, factors[1], alignment)
+        x, both, options = factors.draw(rng, tokens, 2 * outputs, inputs)
+        placed = place(host, both, factors.kind, alignment)
         assert linear(host, x, both, placed, **options)[1]
         options |= {"activation": pick(rng, "silu", "gpt_oss"), "out_dtype": "float16"}
         for cuts in (np.s_[:outputs, outputs:], np.s_[::2, 1::2]):
             arrays = host.put(x), *(cut(host, both, placed, rows) for rows in cuts)
             _, ran = run(host, tk.gated_linear, arrays, (x, *(both[c] for c in cuts)), **options)
-            assert f", {factors[2]}, " in ran[0]
+            assert f", {factors.name}, " in ran[0]
 
 
 @pytest.mark.parametrize("dtype", ACTIVATIONS)
