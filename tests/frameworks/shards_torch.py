@@ -109,5 +109,7 @@ for axis, placement in ((0, Shard(2)), (1, Partial())):  # The first is uneven.
     assert_close(y, tk.linear(codes, weight, bias, x_scale=scales, out_dtype="float32"), placement)
 with pytest.raises(ValueError, match="gate has the placements"):
     tk.gated_linear(x, cut(gate, 1), cut(up, 1))
+with pytest.raises(ValueError, match="distribute: its 80 inputs make parts of 40, expected"):
+    weight[:, :80].distribute(mesh, [Shard(1)])
 print("rank is right")
 dist.destroy_process_group()

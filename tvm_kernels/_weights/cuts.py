@@ -77,6 +77,21 @@ def _cut_outputs(parts: tuple, key: slice) -> tuple:
     return (_along(codes, kept, -2), columns(scales), zeros, *parts[3:])
 
 
+def _input_unit(format: str, group_size: int) -> int:
+    """A cut of inputs starts at a multiple of this."""
+    return BLOCK if format == "float8_e4m3fn" and group_size == BLOCK else _CHUNK
+
+
+def check_input_parts(parts: tuple, size: int, context: str) -> None:
+    """That parts of `size` inputs can be cut. The first always can, so without this one rank would
+    go on to wait for the others, which have raised."""
+    format, group_size, inputs = parts[4:]
+    if size % (unit := _input_unit(format, group_size)):
+        raise ValueError(
+            f"{context}: its {inputs} inputs make parts of {size}, expected a multiple of {unit}"
+        )
+
+
 def _cut_inputs(parts: tuple, key: slice) -> tuple:
     codes, scales, zeros, order, format, group_size, inputs = parts
     kept = range(inputs)[key]
@@ -84,7 +99,7 @@ def _cut_inputs(parts: tuple, key: slice) -> tuple:
         return parts
     if order is not None:
         raise ValueError("QuantizedWeight: one with an activation order cannot be cut by inputs")
-    unit = BLOCK if format == "float8_e4m3fn" and group_size == BLOCK else _CHUNK
+    unit = _input_unit(format, group_size)
     if kept.step != 1 or kept.start % unit:
         raise ValueError(
             f"QuantizedWeight: the index of its inputs is {key!r}, expected a step of 1 from a "

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._frameworks.torch_shards import from_parts
+from . import cuts
 from .weight import QuantizedWeight, quantize_weight
 
 
@@ -45,6 +46,8 @@ def distribute(weight: QuantizedWeight, mesh: Any, placements: Sequence[Any]) ->
     for axis, placement in enumerate(placements):
         if type(placement) is Shard:
             size = -(-own.shape[placement.dim] // mesh.size(axis))  # As `torch.chunk` cuts.
+            if placement.dim == len(shape) - 1 and size < own.shape[-1]:
+                cuts.check_input_parts(own._parts, size, context)
             first = size * mesh.get_local_rank(axis)
             own = own[(*[slice(None)] * placement.dim, slice(first, first + size))]
     # A view would keep the whole alive.
