@@ -60,6 +60,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
   add_cpu_kernels(Avx2 ${avx2})
   add_cpu_kernels(Avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # GCC 12's intrinsics make an undefined operand by `__Y = __Y`, and then warn of it. The pragma in
+  # cpu/vector.h does not outlast precompiling. Other uninitialised variables are still reported.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    target_compile_options(cpu_Avx512 PRIVATE -Wno-init-self)
+  endif()
 endif()
 
 if(TVM_KERNELS_CUDA)
