@@ -103,7 +103,13 @@ int checked_group_size(Format format, std::optional<int64_t> group_size) {
 
 CheckedWeight check_weight(const WeightArgs& a, bool has_experts) {
   const int rank = 2 + has_experts;
-  a.codes.rank_between(rank, rank, has_experts ? "[E, N, K]" : "[N, K]");
+  const char* const axes = has_experts ? "[E, N, K]" : "[N, K]";
+  // The caller knows the shape of a quantised weight's values, and not that of its codes.
+  if (a.format && a.inputs && a.codes.rank() > 0 && a.codes.rank() != rank) {
+    value_error(a.codes.name(), " has shape ", to_text(Shape(a.codes.leading_shape(), {*a.inputs})),
+                ", expected ", axes);
+  }
+  a.codes.rank_between(rank, rank, axes);
   CheckedWeight w{};
   w.array = &a.codes;
   w.experts = has_experts ? a.codes.size(0) : 1;
@@ -133,13 +139,15 @@ void check_weight_dtype(const CheckedWeight& w, DType dtype, const char* whose) 
 }
 
 void check_order(const CheckedWeight& w) {
-  for (int64_t expert = 0; w.order && expert < w.experts; ++expert) {
-    for (int64_t column = 0; column < w.columns; ++column) {
-      const int32_t input = element_at<int32_t>(w.order.address(expert, 0, column));
-      if (input >= -1 && input < w.inputs) continue;
-      value_error("the order of ", w.array->name(), " holds ", input, ", expected -1 to ",
-                  w.inputs - 1);
-    }
+  for (int64_t expert = 0; w.order && expert < w.experts; ++expert) check_expert_order(w, expert);
+}
+
+void check_expert_order(const CheckedWeight& w, int64_t expert) {
+  for (int64_t column = 0; w.order && column < w.columns; ++column) {
+    const int32_t input = element_at<int32_t>(w.order.address(expert, 0, column));
+    if (input >= -1 && input < w.inputs) continue;
+    value_error("the order of ", w.array->name(), " holds ", input, ", expected -1 to ",
+                w.inputs - 1);
   }
 }
 

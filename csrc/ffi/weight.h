@@ -54,5 +54,6 @@ void check_weight_dtype(const CheckedWeight& weight, DType dtype, const char* wh
 
 /// That it holds only inputs and padding. It reads the array, so it is for the CPU.
 void check_order(const CheckedWeight& weight);
+void check_expert_order(const CheckedWeight& weight, int64_t expert);
 
 }  // namespace tvm_kernels

@@ -271,6 +271,8 @@ def test_other_refusals(rng):
     x, weight = ones(8, 8), random_weight(rng, "int4 ordered", (8, 8))
     with pytest.raises(ValueError, match=r"up has shape \[4, 8\], expected \[8, 8\]"):
         tk.gated_linear(x, weight, weight[:4])
+    with pytest.raises(ValueError, match=r"weight has shape \[3, 4, 8\], expected \[N, K\]"):
+        tk.linear(x, random_weight(rng, "int4 32", (3, 4, 8)))
     with pytest.raises(ValueError, match="out overlaps x"):
         tk.linear(x, weight, out=x)
     weight._parts[3][0] = 8

@@ -109,6 +109,16 @@ def test_views_of_a_file_are_read_and_not_kept(backend):
         assert digest(dequantized(backend, weight)) == layer["digest"], name
 
 
+@pytest.mark.parametrize("size", [16, 32, 96])
+def test_a_rank_without_experts(size):
+    groups = -(-192 // size)
+    shapes = {"qweight": (0, 24, 8), "qzeros": (0, groups, 1)}
+    tensors = {name: np.zeros(shape, "i4") for name, shape in shapes.items()}
+    tensors["scales"] = np.ones((0, groups, 8), "e")
+    weight = tk.load_weight(tensors, {"quant_method": "gptq", "group_size": size})
+    assert weight.dequantize().shape == (0, 8, 192)
+
+
 def test_partial_blocks_of_fp8(backend, rng):
     codes, scales = random_codes(rng, (130, 260), FLOAT8), normal(rng, (2, 3), "float32")
     config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
@@ -218,6 +228,8 @@ def test_configs_as_writers_saved_them(name, changes):
         (AWQ, {"config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         (W4, {"config": {"format": "nvfp4-pack-quantized"}}, "NVFP4"),
         (GPTQ, {"config": {"bits": 2}}, "2-bit GPTQ"),
+        (GPTQ, {"config": {"bits": "4"}}, "bits is '4', expected an integer"),
+        (W4, {"scheme": {"strategy": None, "group_size": [128]}}, r"group_size is \[128\]"),
         (GPTQ, {"config": {"bits": 3}}, "3-bit GPTQ"),
         (GPTQ, {"config": {"bits": 8}}, "8-bit GPTQ with groups"),
         (GPTQ, {"config": {"checkpoint_format": "marlin"}}, "marlin"),
@@ -259,6 +271,8 @@ def test_arguments_of_the_wrong_kind():
     for arguments, error, message in [
         ((tensors, "fp8"), TypeError, "quantization_config is of type str"),
         ((tensors, {}), ValueError, "quant_method is None"),
+        ((tensors, {"quantization_config": config}), ValueError, "Pass the entry"),
+        ((dict.fromkeys(range(500)), config), ValueError, "among 0, .*, 7 and 492 more, and is"),
         ((tensors["weight"], config), TypeError, "tensors is of type ndarray"),
         (([], config), ValueError, "tensors is an empty list"),
         (([tensors, 3], config), TypeError, r"tensors\[1\] is of type int"),

@@ -302,6 +302,17 @@ def test_bits_do_not_depend_on_the_threads(restores_threads, rng):
     assert_same_bits(*results)
 
 
+def test_only_the_orders_of_chosen_experts_are_read(rng):
+    *args, ids = small_call(rng, kind="int4 ordered")
+    ids = ids.clip(max=2)
+    before = tk.moe_experts(*args, ids)
+    args[3]._parts[3][3, 0] = 32
+    assert_same_bits(tk.moe_experts(*args, ids), before)
+    ids[4, 1] = 3
+    with pytest.raises(ValueError, match="the order of down holds 32, expected -1 to 31"):
+        tk.moe_experts(*args, ids)
+
+
 def test_scratch_follows_the_choices_and_is_bounded():
     size = exported("moe_experts_scratch_bytes")
     per_choice = 4 * 2048 + 2 * 768

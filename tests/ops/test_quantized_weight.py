@@ -179,6 +179,9 @@ def test_a_cut_of_rows_shares_the_codes(rng):
     [
         ("int8", np.s_[0, 3], TypeError, "index of its outputs is 3, expected a slice"),
         ("int8", np.s_[[0]], TypeError, r"index of its experts is \[0\]"),
+        ("int8", np.arange(2), TypeError, r"index of its experts is array\(\[0, 1\]\)"),
+        ("int8", np.s_[:, : 8 / 2], TypeError, r"an index is slice\(None, 4.0, None\)"),
+        ("int8", np.s_[::0], ValueError, "an index is slice.* cannot be zero"),
         ("int8", 2, IndexError, "2 experts, and no expert 2"),
         ("int8", np.s_[:, :, :, :], IndexError, "expected one of 3 axes"),
         ("int4 32", np.s_[..., 8:], ValueError, "from a multiple of 32"),

@@ -1,6 +1,7 @@
 """What a layer's tensors mean under each writer's `quantization_config`."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import warnings
@@ -48,6 +49,20 @@ def _setting(config: Mapping[str, Any], *names: str, default: Any = None) -> Any
     return next((config[name] for name in names if config.get(name) is not None), default)
 
 
+def _bits(config: Mapping[str, Any], *names: str, default: int) -> int:
+    bits = _setting(config, *names, default=default)
+    if not isinstance(bits, numbers.Integral):
+        raise ValueError(f"load_weight: {names[0]} is {bits!r}, expected an integer")
+    return int(bits)
+
+
+def _some_keys(given: Mapping[str, Any]) -> str:
+    """A whole model's tensors, or all of config.json, would fill the screen."""
+    shown = [*map(str, itertools.islice(given, 8))]
+    rest = f" and {len(given) - len(shown)} more" if len(given) > len(shown) else ""
+    return (", ".join(shown) or "nothing") + rest
+
+
 def _group_size(value: Any) -> int:
     if not isinstance(value, numbers.Integral) or (value < 1 and value != -1):
         raise ValueError(f"load_weight: group_size is {value!r}, expected -1 or a positive integer")
@@ -76,8 +91,7 @@ class Tensors:
     def get(self, name: str, dtypes: tuple[str, ...], *shape: int) -> Array:
         """`shape` follows the axis of experts."""
         if name not in self:
-            held = ", ".join(map(str, self.given)) or "nothing"
-            raise self.disagree(name, f"is missing among {held}, and is needed")
+            raise self.disagree(name, f"is missing among {_some_keys(self.given)}, and is needed")
         array = self.given[name]
         arrays.check_array("load_weight", name + self.place, array)
         if arrays.is_sharded(array):
@@ -163,7 +177,7 @@ def _awq(t: Tensors, config: Mapping[str, Any]) -> Layer:
         _refuse(f'AWQ\'s version "{version.upper()}" ("{version}"), unlike "GEMM",')
     if _text(config.get("backend")) == "llm-awq":
         _refuse('AWQ with the backend "llm-awq"')
-    if (bits := _setting(config, "bits", "w_bit", default=4)) != 4:
+    if (bits := _bits(config, "bits", "w_bit", default=4)) != 4:
         _refuse(f"{bits}-bit AWQ")
     size = _group_size(_setting(config, "group_size", "q_group_size", default=128))
     t.settings = f"AWQ with group_size {size}"
@@ -180,7 +194,7 @@ def _gptq(t: Tensors, config: Mapping[str, Any]) -> Layer:
     packing = _text(_setting(config, "checkpoint_format", "format", default="gptq"))
     if config.get("is_marlin_format") or packing not in ("gptq", "gptq_v2"):
         _refuse(f'GPTQ in the format "{"marlin" if config.get("is_marlin_format") else packing}"')
-    if (bits := _setting(config, "bits", default=4)) not in (4, 8):
+    if (bits := _bits(config, "bits", default=4)) not in (4, 8):
         _refuse(f"{bits}-bit GPTQ")
     size, desc_act = _group_size(_setting(config, "group_size", default=-1)), config.get("desc_act")
     if bits == 8 and size != -1:
@@ -229,9 +243,10 @@ def _compressed_tensors(t: Tensors, config: Mapping[str, Any]) -> Layer:
 
 
 def _scheme(t: Tensors, scheme: Mapping[str, Any], stored: str) -> Layer:
-    bits, kind = _setting(scheme, "num_bits", default=8), _text(scheme.get("type") or "int")
+    bits, kind = _bits(scheme, "num_bits", default=8), _text(scheme.get("type") or "int")
     size, is_symmetric = scheme.get("group_size"), _setting(scheme, "symmetric", default=True)
-    strategy = _text(scheme.get("strategy") or {None: "tensor", -1: "channel"}.get(size, "group"))
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy = _text(scheme.get("strategy") or implied)
     size = _group_size(size) if strategy == "group" else -1
     if "nvfp4" in stored or strategy == "tensor_group":
         _refuse(f'NVFP4 (format "{stored}")')
@@ -314,6 +329,11 @@ def reader_for(config: Mapping[str, Any]) -> Callable[[Tensors, Mapping[str, Any
     method = _text(_setting(config, "quant_method", default=early)).replace("_", "-")
     if "fp4" in _text(config.get("quant_algo")):
         _refuse(f'NVFP4 (quant_algo "{config["quant_algo"]}")')
+    if method == "none":
+        raise ValueError(
+            f"load_weight: quant_method is None in a quantization_config of {_some_keys(config)}. "
+            'Pass the entry "quantization_config" of config.json'
+        )
     if method not in _READERS:
         name = {"gguf": "GGUF", "nvfp4": "NVFP4"}.get(method)
         raise ValueError(

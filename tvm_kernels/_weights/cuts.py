@@ -30,8 +30,18 @@ def _per_axis(index: Any, rank: int) -> list:
     given = len(keys) - len(gaps)
     if len(gaps) > 1 or given > rank:
         raise IndexError(f"QuantizedWeight: the index is {index!r}, expected one of {rank} axes")
+    for key in keys:
+        if isinstance(key, slice):
+            _check_slice(key)
     at = gaps[0] if gaps else len(keys)
     return [*keys[:at], *[slice(None)] * (rank - given), *keys[at + 1 :]]
+
+
+def _check_slice(key: slice) -> None:
+    try:
+        key.indices(0)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"QuantizedWeight: an index is {key!r}: {error}") from None
 
 
 def _along(array: Any, kept: range, axis: int) -> Any:
@@ -46,7 +56,7 @@ def _cut_experts(parts: tuple, key: Any) -> tuple:
     experts = range(parts[0].shape[0])
     if isinstance(key, slice):
         own = [a if a is None else _along(a, experts[key], -len(a.shape)) for a in parts[:4]]
-    elif not hasattr(key, "__index__"):
+    elif not hasattr(key, "__index__") or getattr(key, "ndim", 0):
         raise TypeError(
             f"QuantizedWeight: the index of its experts is {key!r}, expected an integer or a slice"
         )

@@ -102,7 +102,7 @@ def _regrouped(layer: Layer) -> tuple[int, Any, Any]:
     experts = tuple(layer.codes.shape[:-2])
     if group_of is None and size in (-1, *_GROUP_SIZES):
         return size, None, None
-    if size >= inputs:
+    if size >= inputs or 0 in experts:
         return -1, None, numpy.zeros((*experts, 1))
     if group_of is None and size % _GROUP_SIZES[-1] == 0:
         own = math.gcd(size, _GROUP_SIZES[0])

@@ -1,5 +1,7 @@
 #include <tvm/ffi/function.h>
 
+#include <bitset>
+
 #include "args/moe.h"
 #include "ffi/attention.h"
 #include "ffi/row_layout.h"
@@ -40,17 +42,22 @@ Params::Layer checked_layer(const CheckedWeight& w, const Tensor& bias, const Te
   return {w, expert_rows_of(bias), w.order, w.columns};
 }
 
-// Those from `axis` on, at the position `index` of the axes before it.
-void check_ids(const Tensor& ids, int experts, const char* data, int64_t* index, int axis = 0) {
+using ExpertSet = std::bitset<Params::kMostExperts>;
+
+// Those from `axis` on, at the position `index` of the axes before it. They are added to `chosen`.
+void check_ids(const Tensor& ids, int experts, ExpertSet& chosen, const char* data, int64_t* index,
+               int axis = 0) {
   for (int64_t& i = index[axis] = 0; i < ids.size(axis); ++i) {
     if (axis + 1 < ids.rank()) {
-      check_ids(ids, experts, data + i * ids.stride(axis), index, axis + 1);
+      check_ids(ids, experts, chosen, data + i * ids.stride(axis), index, axis + 1);
       continue;
     }
     const int64_t id = read_index({const_cast<char*>(data), ids.stride(axis), ids.dtype()}, i);
-    if (id >= -1 && id < experts) continue;
-    value_error("ids", to_text(Extents(index, ids.rank())), " is ", id, ", expected -1 to ",
-                experts - 1, " (the experts of gate)");
+    if (id < -1 || id >= experts) {
+      value_error("ids", to_text(Extents(index, ids.rank())), " is ", id, ", expected -1 to ",
+                  experts - 1, " (the experts of gate)");
+    }
+    if (id >= 0) chosen.set(id);
   }
 }
 
@@ -81,8 +88,13 @@ void moe_experts(Call& call, const MoeExpertsArgs& a) {
   if (a.out.elements() == 0) return;
   if (call.can_read_data()) {
     int64_t index[kMaxRank];
-    if (c.k > 0) check_ids(a.ids, experts, a.ids.data(), index);
-    for (const CheckedWeight* weight : {&gate, &up, &down}) check_order(*weight);
+    ExpertSet chosen;
+    if (c.k > 0) check_ids(a.ids, experts, chosen, a.ids.data(), index);
+    // Reading the orders of all experts could take longer than a token's products.
+    for (int expert = 0; expert < experts; ++expert) {
+      if (!chosen[expert]) continue;
+      for (const CheckedWeight* weight : {&gate, &up, &down}) check_expert_order(*weight, expert);
+    }
   }
 
   p.scratch = a.scratch ? a.scratch.data() : call.borrow_scratch(p, p.layout.bytes);
