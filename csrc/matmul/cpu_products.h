@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/panel_product.h"
+#include "matmul/cpu_lookahead.h"
 #include "matmul/cpu_strip.h"
 
 namespace tvm_kernels::cpu {
@@ -134,7 +135,8 @@ class RowProducts {
 
   void add_widened(int output, int64_t input, int count) {
     b_.strip(output, input, count)
-        .widen(reinterpret_cast<float*>(widened_), kWidenedStride * kLanes);
+        .widen(reinterpret_cast<float*>(widened_), kWidenedStride * kLanes,
+               /*prefetches_next=*/true);
     for (int token = 0; token < b_.tokens; token += kMostTokens) {
       with_tokens(b_.tokens - token, [&](auto tokens) {
         for (int first = 0; first < std::min(kStripOutputs, b_.outputs - output); first += kRows) {
@@ -222,9 +224,7 @@ class PanelProducts {
 
   void run() {
     std::fill_n(sums_, rows_ * vectors(), Floats{});
-    for (int64_t input = 0; input < b_.inputs; input += kDepth) {
-      add(input, std::min<int64_t>(b_.inputs - input, kDepth));
-    }
+    for (int64_t input = 0; input < b_.inputs; input += kDepth) add(input);
     for (int token = 0; token < b_.tokens; token += kLanes) {
       const Column column = column_of(token, b_.tokens, rows_);
       for (int output = 0; output < rows_; output += kLanes) {
@@ -245,23 +245,54 @@ class PanelProducts {
 
   int vectors() const { return ceil_div(b_.tokens, kLanes); }
 
-  void add(int64_t input, int count) {
+  int count_from(int64_t input) const { return std::min<int64_t>(b_.inputs - input, kDepth); }
+  int depth_from(int64_t input) const { return round_up(count_from(input), kChunkInputs); }
+
+  /// The part of a panel of x that one product reads.
+  std::span<const Floats> x_from(int token, int64_t input) const {
+    const Column x = column_of(token, b_.tokens, round_up<int64_t>(b_.inputs, kChunkInputs));
+    return {b_.x + x.offset + input * x.stride, size_t(depth_from(input) * x.stride)};
+  }
+
+  /// Of the codes that `add(input)` will widen.
+  Lookahead weights_from(int64_t input, int turns) const {
+    if (input >= b_.inputs || !Strip::is_contiguous(b_.weight)) return {};
+    const Matrices& codes = b_.weight.codes;
+    const int per_column = has_nibbles(b_.weight) ? 2 : 1;
+    return {codes.address(b_.expert, b_.first_output, input / per_column),
+            int(depth_from(input) / per_column * codes.step), b_.outputs, codes.row_stride, turns};
+  }
+
+  /// Of the x that follows this part. The first part comes last, for the thread's next block.
+  Lookahead x_after(int token, int64_t input, int turns) const {
+    const auto next = token + kPanelWidth < b_.tokens ? x_from(token + kPanelWidth, input)
+                      : input + kDepth < b_.inputs    ? x_from(0, input + kDepth)
+                                                      : x_from(0, 0);
+    return {next.data(), int(next.size_bytes()), 1, 0, turns};
+  }
+
+  void add(int64_t input) {
     auto* const weights = reinterpret_cast<float*>(widened_);
     for (int output = 0; output < b_.outputs; output += kStripOutputs) {
-      b_.strip(output, input, count).widen(weights + output * kWidenedStride, kWidenedStride);
+      b_.strip(output, input, count_from(input))
+          .widen(weights + output * kWidenedStride, kWidenedStride, /*prefetches_next=*/false);
     }
     const Floats ones[kPanelVectors] = {splat(1), splat(1), splat(1)};
+    PanelProduct product{.a = weights,
+                         .row_stride = kWidenedStride,
+                         .depth_stride = 1,
+                         .rows = round_up(b_.outputs, kProductRows),
+                         .depth = depth_from(input),
+                         .keep = ones};
+    // Weights come from memory and x from L3, so the next of both are fetched under these products.
+    const int turns =
+        std::max(vectors() / kPanelVectors, 1) * product.turns(std::min(vectors(), kPanelVectors));
+    Lookahead next_weights = weights_from(input + kDepth, turns);
     for (int token = 0; token < b_.tokens; token += kPanelWidth) {
-      const Column x = column_of(token, b_.tokens, round_up<int64_t>(b_.inputs, kChunkInputs));
-      PanelProduct{.a = weights,
-                   .row_stride = kWidenedStride,
-                   .depth_stride = 1,
-                   .b = b_.x + x.offset + input * x.stride,
-                   .c = sums_ + column_of(token, b_.tokens, rows_).offset,
-                   .rows = round_up(b_.outputs, kProductRows),
-                   .depth = round_up(count, kChunkInputs),
-                   .keep = ones}
-          .run(x.stride);
+      const Column column = column_of(token, b_.tokens, rows_);
+      product.b = x_from(token, input).data(), product.c = sums_ + column.offset;
+      Lookahead next_x = x_after(token, input, product.turns(column.stride));
+      product.run(column.stride, next_x, next_weights);
     }
   }
 

@@ -55,11 +55,12 @@ class Strip {
     Codes::decode(codes, group.scales[row], group.windows[row], use);
   }
 
-  /// Writes 16 rows of floats, `stride` apart, with zeros to the end of the last chunk.
-  void widen(float* target, int stride) const {
+  /// Writes 16 rows of floats, `stride` apart, with zeros to the end of the last chunk. It may
+  /// prefetch as many further inputs.
+  void widen(float* target, int stride, bool prefetches_next) const {
     const int whole = is_contiguous(weight_) ? inputs_ / kChunkInputs : 0;
     with_codes(weight_, [&]<class Codes>(Codes) {
-      const int64_t ahead = whole * Codes::kChunkBytes;
+      const int64_t ahead = prefetches_next ? whole * Codes::kChunkBytes : 0;
       for (int row = 0; row < kStripOutputs; ++row) {
         for (int chunk = 0; chunk < whole; ++chunk) {
           float* const floats = target + row * stride + chunk * kChunkInputs;
