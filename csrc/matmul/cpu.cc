@@ -108,23 +108,34 @@ void pack_x(const Params& p, const Tile& tile, int first, Floats* x) {
 
 // Adds the biases to the sums of one product or two, applies the activation, and writes y.
 void finish(const Params& p, const Tile& tile, const Block& first, const Block& second) {
+  // The runs of y are too short for the hardware to prefetch, so those of later tokens are.
+  constexpr int kTokensAhead = 4;
   const Routing& routing = p.routing;
-  each_vector(Strided{}, 0, first.outputs, [&](Strided access, int output) {
-    const int64_t column = first.first_output + output;
-    Floats biases[2] = {};
-    for (int i = 0; i <= p.is_gated; ++i) {
-      const Matrices& bias = p.biases[i];
-      if (!bias) continue;
-      biases[i] = access.load({bias.address(tile.expert, 0, 0), bias.step, bias.dtype}, column);
-    }
-    for (int token = 0; token < tile.tokens; ++token) {
-      Floats v = *first.sums_at(token, output) + biases[0];
-      if (p.is_gated) v = gated(p.activation, v, *second.sums_at(token, output) + biases[1]);
-      const int64_t slot = tile.first_token + token;
-      const int64_t row = routing && routing.y_rows ? routing.y_rows[slot] : slot;
-      access.store({p.y.address(0, row, 0), p.y.step, p.y.dtype}, column, v);
-    }
-  });
+  const auto y_of = [&](int token) {
+    const int64_t slot = tile.first_token + token;
+    const int64_t row = routing && routing.y_rows ? routing.y_rows[slot] : slot;
+    return Row{p.y.address(0, row, first.first_output), p.y.step, p.y.dtype};
+  };
+  Floats biases[2][kMostBlockOutputs / kLanes] = {};
+  for (int i = 0; i <= p.is_gated; ++i) {
+    const Matrices& bias = p.biases[i];
+    if (!bias) continue;
+    const Row row{bias.address(tile.expert, 0, first.first_output), bias.step, bias.dtype};
+    each_vector(Strided{}, 0, first.outputs, [&](Strided access, int output) {
+      biases[i][output / kLanes] = access.load(row, output);
+    });
+  }
+  for (int token = 0; token < tile.tokens; ++token) {
+    const Row y = y_of(token), later = y_of(std::min(token + kTokensAhead, tile.tokens - 1));
+    each_vector(Strided{}, 0, first.outputs, [&](Strided access, int output) {
+      __builtin_prefetch(later.address(output));
+      Floats v = *first.sums_at(token, output) + biases[0][output / kLanes];
+      if (p.is_gated) {
+        v = gated(p.activation, v, *second.sums_at(token, output) + biases[1][output / kLanes]);
+      }
+      access.store(y, output, v);
+    });
+  }
 }
 
 void multiply(const Params& p, const Tile& tile, const Floats* x, int64_t output, int outputs) {
