@@ -56,7 +56,7 @@ def _cut_experts(parts: tuple, key: Any) -> tuple:
     experts = range(parts[0].shape[0])
     if isinstance(key, slice):
         own = [a if a is None else _along(a, experts[key], -len(a.shape)) for a in parts[:4]]
-    elif not hasattr(key, "__index__") or getattr(key, "ndim", 0):
+    elif not hasattr(key, "__index__") or getattr(key, "ndim", 0) > 0:
         raise TypeError(
             f"QuantizedWeight: the index of its experts is {key!r}, expected an integer or a slice"
         )
