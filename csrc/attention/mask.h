@@ -10,6 +10,7 @@ namespace tvm_kernels {
 /// What one sequence attends to.
 struct Sequence {
   int index;
+  int place;   ///< On the first axis of q and of the results, or -1 if it is left alone.
   int start;   ///< The first position after the left padding.
   int first;   ///< No row sees a key before this one.
   int end;     ///< Its length; 0 if it is invalid, or has no token to attend from.
@@ -26,26 +27,26 @@ struct AttentionMask {
   int drafts;
   int capacity;  ///< The longest sequence that the page table can describe.
   int window;    ///< 0 for none.
-  /// If q is packed, on a GPU. Only the sequences with exactly one of its rows are then attended.
-  Row q_offsets;
-  int q_rows;
+  /// The rows of a packed q, on a GPU, and else 0. `seq_starts` and `q_lens` then hold the row
+  /// where each sequence begins and ends, and only those with exactly one are attended. Loads of
+  /// their own would lengthen every search for a share.
+  int packed_rows;
 
-  /// A sequence's index on the first axis of q and of the results, or -1 if it is left alone.
-  TK_INLINE int place_of(int b) const {
-    if (__builtin_expect(!q_offsets, 1)) return b;
-    const int first = read_small_index(q_offsets, b, 0),
-              next = read_small_index(q_offsets, b + 1, 0);
-    return unsigned(first) < unsigned(q_rows) && next == first + 1 ? first : -1;
-  }
+  /// Whether `seq_lens` alone describes them.
+  TK_INLINE bool has_plain_sequences() const { return !q_lens && !seq_starts; }
 
   /// With a draft mask and a window, `first` may be too early: see `first_seen`.
   TK_INLINE Sequence sequence(int b) const {
     const int length = read_small_index(seq_lens, b, 0),
-              count = read_small_index(q_lens, b, drafts) * (place_of(b) >= 0);
-    return sequence(b, length, count, read_small_index(seq_starts, b, 0));
+              count = read_small_index(q_lens, b, drafts);
+    const int start = read_small_index(seq_starts, b, 0);
+    const bool is_single =
+        (unsigned(start) < unsigned(packed_rows)) & (unsigned(count) - start == 1);
+    const int place = !packed_rows ? b : is_single ? start : -1;
+    return sequence(b, place, length, packed_rows ? is_single : count, packed_rows ? 0 : start);
   }
   /// It has no branch, so that the loads for several sequences can overlap.
-  TK_INLINE Sequence sequence(int b, int length, int count, int padding) const {
+  TK_INLINE Sequence sequence(int b, int place, int length, int count, int padding) const {
     const bool is_valid = (unsigned(length) <= unsigned(capacity)) &
                           (unsigned(count) <= unsigned(drafts)) &
                           ((length == 0) | (length >= count));
@@ -54,7 +55,7 @@ struct AttentionMask {
     const int start = std::min(std::max(padding, 0), length);
     const int earliest = length - count - (draft_mask ? 1 : 0);
     const int first = window ? std::max(start, earliest - window + 1) : start;
-    return {b, start, first, length, count, is_valid};
+    return {b, place, start, first, length, count, is_valid};
   }
 
   TK_INLINE bool mask_allows(const Sequence& s, int draft, int other) const {

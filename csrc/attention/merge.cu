@@ -24,7 +24,7 @@ struct Gather {
 
   TK_DEVICE Attended in_turns(int slot_row, int vector) const {
     constexpr int kInFlight = Merger::kBatch;
-    const int lanes = 1 << lanes_log2, slot_floats = int(p.layout.slot_rows) * p.value_size();
+    const int lanes = 1 << lanes_log2;
     const float* outputs = p.layout.output(p.scratch, 0, 0) + 8 * vector;
     const float* lses = p.layout.lse(p.scratch, 0, slot_row);
     wait_for_previous_kernel();
@@ -35,10 +35,11 @@ struct Gather {
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
         const int piece = i + k * lanes;
-        const uint64 slot = uint32(piece ? job.next_slot + piece - 1 : job.first_slot);
-        load_if(piece < job.pieces, lse[k], lses + slot * uint32(p.layout.slot_rows));
-        load_if(piece < job.pieces, values[k][0], outputs + slot * uint32(slot_floats));
-        load_if(piece < job.pieces, values[k][1], outputs + slot * uint32(slot_floats) + 4);
+        const uint32 slot = piece ? job.next_slot + piece - 1 : job.first_slot;
+        const uint64 offset = uint64(slot) * uint32(p.layout.slot_floats);
+        load_if(piece < job.pieces, lse[k], lses + offset);
+        load_if(piece < job.pieces, values[k][0], outputs + offset);
+        load_if(piece < job.pieces, values[k][1], outputs + offset + 4);
       }
       merger.add(bit_cast<Array<Array<float, 8>, kInFlight>>(values),
                  bit_cast<Array<float, kInFlight>>(lse));
@@ -96,7 +97,13 @@ __global__ void __launch_bounds__(kMergeThreads, kCut == Cut::kByLength ? 5 : 7)
   const int share = job_warps.divide(grid_warp), warp = grid_warp - share * warps;
   release_next_kernel();
   __shared__ int sums[kMergeThreads];
-  const MergeJob job = Schedule<>(p, schedule, share, sums).merge_job<kCut>();
+  Schedule line(p, schedule, share);
+  if (p.batch > 1 && p.batch <= FewLengths::kMost && p.has_plain_sequences()) {
+    line.find(FewLengths::of(p, [&](int i) { return read_small_index(p.seq_lens, i, 0); }));
+  } else {
+    line.find(sums);
+  }
+  const MergeJob job = line.merge_job<kCut>();
   // One block's wait is enough. The others make room for blocks that have not started.
   if (job.pieces < 2) return blockIdx.x == 0 ? wait_for_previous_kernel() : void();
 
@@ -114,7 +121,7 @@ __global__ void __launch_bounds__(kMergeThreads, kCut == Cut::kByLength ? 5 : 7)
     const int vector = min(start + (lane_index() & (warp_vectors - 1)), end - 1),
               slot_row = row_vectors.divide(vector);
     const int head = rows.divide(slot_row), column = 8 * (vector - slot_row * row_vectors.value);
-    const FinalVector target(p, job.sequence, head, slot_row - head * p.rows, column);
+    const FinalVector target(p, job.place, head, slot_row - head * p.rows, column);
     const Attended result = kCut == Cut::kByLength ? gather.by_tree(slot_row, column)
                                                    : gather.in_turns(slot_row, vector);
     if (gather.lane() == 0 && start + lane_index() < end) target.store(result);
@@ -125,14 +132,24 @@ __global__ void __launch_bounds__(kMergeThreads, kCut == Cut::kByLength ? 5 : 7)
 }  // namespace
 
 void launch_merge(const AttentionParams& p, const SchedulePlan& schedule, const Launcher& launcher,
-                  int blocks_per_multiprocessor) {
+                  Room room) {
   if (!schedule.merges) return;
   const int row_vectors = p.value_size() / 8;
   const bool by_length = schedule.cut == Cut::kByLength;
   const int64_t jobs = schedule.shares.value;
+  const int64_t vectors = p.layout.slot_rows * row_vectors;
+  // With room, few enough blocks to be resident beside the kernels before and after. Without, more,
+  // unless few rows in very many parts would leave most of their warps idle.
+  const bool is_thin = jobs >= kWarpSize * p.batch && vectors <= 8 * kMergeThreads;
+  const int blocks_per_multiprocessor = room == Room::kSome || is_thin ? 2 : 4;
+  // Unused shared memory keeps them from crowding onto the multiprocessors that are free first.
+  const int shared_bytes =
+      room == Room::kSome
+          ? 0
+          : launcher.device().shared_bytes_per_block / blocks_per_multiprocessor - 2048;
   const int blocks =
       std::clamp<int64_t>(launcher.device().multiprocessors * blocks_per_multiprocessor / jobs, 1,
-                          ceil_div<int64_t>(p.layout.slot_rows * row_vectors, kMergeThreads));
+                          ceil_div<int64_t>(vectors, kMergeThreads));
   // Every block reads all lengths, so with very many of both, the jobs share blocks.
   constexpr int64_t kMostLengthsRead = 1 << 21;
   const int warps = std::clamp<int64_t>(kMostLengthsRead * kMergeWarps / (jobs * p.batch), 1,
@@ -140,7 +157,7 @@ void launch_merge(const AttentionParams& p, const SchedulePlan& schedule, const 
   const MergePlan plan{schedule, Divisor::of(warps), Divisor::of(row_vectors), Divisor::of(p.rows)};
   launcher.launch(
       by_length ? merge_kernel<Cut::kByLength> : merge_kernel<Cut::kByShare>,
-      {ceil_div<int64_t>(jobs * warps, kMergeWarps), kMergeThreads},
+      {ceil_div<int64_t>(jobs * warps, kMergeWarps), kMergeThreads, 1, 1, shared_bytes},
       [&] { return by_length ? "merge by tree" : "merge"; }, p, plan);
 }
 

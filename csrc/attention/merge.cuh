@@ -6,9 +6,11 @@
 
 namespace tvm_kernels::cuda {
 
+/// What a kernel leaves of its multiprocessors to the merge, while it runs.
+enum class Room { kSome, kNone };
+
 /// Merges the pieces that a kernel with this schedule left in the scratch memory, if it leaves any.
-/// By default its blocks are few enough to be resident beside the kernels before and after.
 void launch_merge(const AttentionParams& p, const SchedulePlan& schedule, const Launcher& launcher,
-                  int blocks_per_multiprocessor = 2);
+                  Room room = Room::kSome);
 
 }  // namespace tvm_kernels::cuda

@@ -11,9 +11,6 @@
 
 namespace tvm_kernels {
 
-/// The widest value that a tensor-core kernel sums, and the widest key of a latent cache.
-constexpr int kMaxHeadSize = 512, kMaxLatentSize = 576;
-
 /// An array of [B, T, Hq] rows.
 struct HeadRows : Row {
   int64_t sequence_stride, draft_stride, head_stride;

@@ -118,9 +118,9 @@ TK_DEVICE void store_output(const AttentionParams& p, char* address,
 /// Eight outputs' place in the result. Finding it does not need their values.
 class FinalVector {
  public:
-  TK_DEVICE FinalVector(const AttentionParams& p, int sequence, int head, int row, int column)
+  TK_DEVICE FinalVector(const AttentionParams& p, int place, int head, int row, int column)
       : p_(p),
-        place_(p.place_of(sequence)),
+        place_(place),
         out_(p.row_of(p.out, place_, head, row).address(column)),
         lse_(p.lse && column == 0
                  ? reinterpret_cast<float*>(p.row_of(p.lse, place_, head, row).data)
@@ -128,19 +128,10 @@ class FinalVector {
         factor_(p.kv.v.scale_of(head) * p.inverse_out_scale),
         sink_(p.sinks ? load_float(p.sinks.address(p.query_head(head, row)), p.sinks.dtype) : 0) {}
 
-  /// What multiplies the row's normalised outputs, and its natural lse.
-  struct Scale {
-    float factor, lse;
-  };
-  TK_DEVICE Scale scale_for(float keys_lse) const {
-    float factor = factor_, lse = keys_lse * kLn2;
-    if (__builtin_expect(p_.sinks && lse != -INFINITY, 0)) {
-      const WithSink joined(
-          lse, sink_, [](float x) { return fast_exp2(x); },
-          [](float x) { return fast_reciprocal(x); });
-      factor *= joined.keys_share, lse = joined.lse;
-    }
-    return {factor, lse};
+  TK_DEVICE RowResult result_for(float keys_lse) const {
+    RowResult result{factor_, keys_lse * kLn2};
+    if (__builtin_expect(bool(p_.sinks), 0)) result.join_sink(sink_);
+    return result;
   }
 
   TK_DEVICE char* address() const { return out_; }
@@ -150,7 +141,7 @@ class FinalVector {
 
   TK_DEVICE void store(const Attended& result) const {
     if (place_ < 0) return;
-    const auto [factor, lse] = scale_for(result.lse);
+    const auto [factor, lse] = result_for(result.lse);
     store_output(p_, out_, result.values * factor);
     store_lse(lse);
   }
@@ -161,6 +152,37 @@ class FinalVector {
   char* out_;
   float* lse_;
   float factor_, sink_;
+};
+
+/// A query row's softmax over a piece, whose weights were 2^(logit - reference).
+struct RowSoftmax {
+  float sum, reference;
+  bool is_invalid;
+};
+
+/// For a kernel that stores a piece's weighted sums itself: where a row's go, and what multiplies
+/// them. A factor of 0 asks for zeros, whatever the sums hold.
+struct RowTarget {
+  char* address;  ///< In the piece's slot, or else in the result. Null for a row that q lacks.
+  float factor;
+
+  TK_DEVICE static RowTarget of(const AttentionParams& p, const Piece& piece, int head, int row,
+                                const RowSoftmax& softmax, bool stores_lse) {
+    if (row >= p.rows) return {nullptr, 1};
+    const bool is_token = row < piece.sequence.drafts * p.group.value;
+    const float sum = softmax.is_invalid ? NAN : is_token ? softmax.sum : 0;
+    const float lse = sum == 0 ? -INFINITY : softmax.reference + __log2f(sum);
+    const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
+    if (piece.slot >= 0) {
+      const int slot_row = head * p.rows + row;
+      if (stores_lse) *p.layout.lse(p.scratch, piece.slot, slot_row) = lse;
+      return {reinterpret_cast<char*>(p.layout.output(p.scratch, piece.slot, slot_row)), inverse};
+    }
+    const FinalVector first(p, piece.sequence.place, head, row, 0);
+    const RowResult result = first.result_for(lse);
+    if (stores_lse) first.store_lse(result.lse);
+    return {first.address(), inverse * result.factor};
+  }
 };
 
 /// Joins the newest piece of a run to the subtrees before it. Returns the slot for the result, or
@@ -184,7 +206,7 @@ TK_DEVICE void store_result(const AttentionParams& p, const Piece& piece, int he
   const int slot = __builtin_expect(piece.run.stop > 0, 0)
                        ? join_run(p, piece, slot_row, column, result)
                        : piece.slot;
-  if (slot < 0) return FinalVector(p, piece.sequence.index, head, row, column).store(result);
+  if (slot < 0) return FinalVector(p, piece.sequence.place, head, row, column).store(result);
   store(p.layout.output(p.scratch, slot, slot_row) + column, result.values);
   if (column == 0) *p.layout.lse(p.scratch, slot, slot_row) = result.lse;
 }

@@ -10,12 +10,10 @@
 
 #include <bit>
 
-#include "attention/params.h"
+#include "attention/few_lengths.cuh"
 #include "attention/piece_tree.cuh"
 
 namespace tvm_kernels::cuda {
-
-using namespace device;
 
 enum class Cut {
   kByShare,
@@ -31,10 +29,12 @@ struct SchedulePlan {
   int least_share;  ///< In tiles.
   int tile_log2;    ///< Of the tokens in a tile.
   int gap;          ///< Tiles between sequences on the line, for the time that starting one takes.
-  int least_piece;  ///< In tiles. No sequence reaches it, unless cuts are by length.
+  int gapless;      ///< The tiles from which a sequence has no gap.
+  int least_piece;  ///< In tiles, where cuts are by length.
   int solo_tiles;   ///< A sequence of no more is left to one ring of a team.
   Cut cut;
-  bool merges;  ///< Whether any sequence can be cut at all.
+  bool merges;   ///< Whether any sequence can be cut at all.
+  bool guesses;  ///< Whether FewLengths are likely to describe the batch.
 
   /// For at most `shares`.
   static SchedulePlan of(const AttentionParams& p, int shares, int tile_tokens, int team_log2) {
@@ -53,10 +53,19 @@ struct SchedulePlan {
             .least_share = least_share,
             .tile_log2 = std::countr_zero(unsigned(tile_tokens)),
             .gap = is_tiny ? 0 : kRingGap << team_log2,
-            .least_piece = by_length ? least_piece / tile_tokens : INT32_MAX,
+            .gapless = by_length ? least_piece / tile_tokens : INT32_MAX,
+            .least_piece = least_piece / tile_tokens,
             .solo_tiles = p.batch_invariant ? kSoloTokens / tile_tokens : 0,
             .cut = by_length ? Cut::kByLength : Cut::kByShare,
-            .merges = !by_length || p.capacity > least_piece};
+            .merges = !by_length || p.capacity > least_piece,
+            .guesses = FewLengths::suit(p)};
+  }
+
+  /// For tiles of 64 keys, two of which take about as long as a piece's queries and results. Long
+  /// sequences need no gap, nor do so few that they cannot crowd a share. It would only keep the
+  /// shares from ending where sequences do.
+  void narrow_gaps(const AttentionParams& p) {
+    gap = std::min(gap, 8 * p.batch > shares.value ? 2 : 0), gapless = std::min(gapless, 16);
   }
 
   /// An empty sequence counts as a tile too, so that some worker writes its zeros.
@@ -68,7 +77,7 @@ struct SchedulePlan {
   /// not end where pieces do.
   TK_DEVICE int span_of(int tiles) const {
     const int own_gap = tiles <= solo_tiles ? kRingGap : gap;
-    return tiles + (tiles < least_piece) * own_gap;
+    return tiles + (tiles < gapless) * own_gap;
   }
 
   /// In tiles, for a sequence that is cut by its length.
@@ -97,7 +106,7 @@ struct Piece {
 
 /// A part in merging the pieces of a sequence.
 struct MergeJob {
-  int sequence;
+  int sequence, place;
   int pieces;      ///< Below 2, there is nothing to do.
   int first_slot;  ///< Piece i > 0 is in `next_slot + i - 1`.
   int next_slot;
@@ -105,36 +114,99 @@ struct MergeJob {
   PieceRuns runs;  ///< In place of the slots, with cuts by length.
 };
 
-/// How a Schedule reads `seq_lens`, and whether that alone describes the sequences.
-struct FinalLengths {
-  TK_DEVICE static bool are_plain(const AttentionParams& p) {
-    return !p.q_lens && !p.seq_starts && !p.q_offsets;
-  }
-  TK_DEVICE static int read(const AttentionParams& p, int i) {
-    return read_small_index(p.seq_lens, i, 0);
-  }
-};
-
-/// The pieces of one share, for a whole warp.
-template <class Lengths = FinalLengths>
+/// The pieces of one share, for a whole warp. A share past the last has none.
 class Schedule {
  public:
-  /// All of a block comes here, and lends `sums`: an int of shared memory per thread. If that is
-  /// null, each warp searches alone. A share past the last has no pieces.
-  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share, int* sums)
-      : p_(p), plan_(plan), share_(min(share, plan.shares.value)) {
-    if (plan.cut == Cut::kNever) {
-      index_ = share, limit_ = 1;
-    } else if (p.batch == 1) {
+  TK_DEVICE Schedule(const AttentionParams& p, const SchedulePlan& plan, int share)
+      : p_(p), plan_(plan), share_(min(share, plan.shares.value)) {}
+
+  /// Finds where the share begins. All of a block comes here, and lends `sums`: an int of shared
+  /// memory per thread. If that is null, each warp searches alone.
+  TK_DEVICE void find(int* sums) {
+    index_ = base_ = cursor_ = size_ = 0;
+    if (plan_.cut == Cut::kNever) {
+      index_ = share_, limit_ = 1;
+    } else if (p_.batch == 1) {
       cut_line(span_of(sequence(0)));
     } else {
       find_first_sequence(sums);
     }
   }
 
+  /// The same in one round.
+  TK_DEVICE void find(const FewLengths& lengths) {
+    if (plan_.cut == Cut::kNever) return void((index_ = share_, limit_ = 1));
+    Array<int, FewLengths::kPerLane> ends;
+    int own = 0;
+#pragma unroll
+    for (int k = 0; k < ends.kSize; ++k) {
+      const int i = ends.kSize * lane_index() + k;
+      ends[k] = own += i < p_.batch ? span_of(plain_sequence(i, lengths.own[k])) : 0;
+    }
+    cut_line(__reduce_add_sync(kAllLanes, own));
+    ends += sum_through_lane(own) - own;
+    int passed = 0, base = 0;
+#pragma unroll
+    for (int k = 0; k < ends.kSize; ++k) {
+      if (ends[k] <= cursor_) ++passed, base = ends[k];
+    }
+    index_ = __reduce_add_sync(kAllLanes, passed), base_ = __reduce_max_sync(kAllLanes, base);
+  }
+
+  /// In place of `find`, and of a kernel's dependency wait. The search takes microseconds, so it
+  /// runs before the wait, on a guess of the lengths that is checked after it. `prepare(piece)` may
+  /// prefetch for the guess. Returns whether `piece` is the first, or else `next` must find that.
+  template <class Prepare>
+  TK_DEVICE bool start(Piece& piece, int* sums, Prepare prepare) {
+    FewLengths guessed;
+    bool is_found = false;
+    if (plan_.guesses) {
+      guessed = FewLengths::of(p_, [&](int i) { return int(guess(p_.seq_lens.address(i))); });
+      find(guessed);
+      is_found = next(piece, [&](int i) { return plain_sequence(i, guessed.at(i)); });
+      if (is_found) prepare(piece);
+    }
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if (__builtin_expect(plan_.guesses && guessed.hold(p_), 1)) return is_found;
+    find(sums);
+    return false;
+  }
+
   TK_DEVICE bool next(Piece& piece) {
+    return next(piece, [&](int i) { return sequence(i); });
+  }
+
+  /// The shares that continue a sequence divide the merging of it. Call this in place of `next`.
+  template <Cut kCut>
+  TK_DEVICE MergeJob merge_job() const {
+    const int begin = cursor_ - base_;
+    if (index_ >= p_.batch || begin == 0) return {};
+    const Sequence s = sequence(index_);
+    const int tiles = plan_.tiles_of(s), rest = tiles - begin;
+    if (rest <= 0) return {};
+    const int part = ceil_div(begin, size_) - 1, opener = share_ - part - 1;
+    const int parts = part + ceil_div(rest, size_);
+    if (kCut == Cut::kByShare)
+      return {index_, s.place, parts + 1, plan_.shares.value + opener, opener + 1, part, parts};
+    const PieceRuns all = runs(tiles);
+    if (all.share_of(all.pieces - 1) == opener) return {};
+    return {.sequence = index_,
+            .place = s.place,
+            .pieces = all.pieces,
+            .part = part,
+            .parts = parts,
+            .runs = all};
+  }
+
+ private:
+  // Up to this batch, a warp finds its share faster alone than with its block.
+  static constexpr int kMostForWarp = 256;
+
+  template <class SequenceAt>
+  TK_DEVICE bool next(Piece& piece, SequenceAt sequence_at) {
     while (index_ < p_.batch && cursor_ < limit_) {
-      const Sequence s = sequence(index_);
+      const Sequence s = sequence_at(index_);
       const int tiles = plan_.tiles_of(s), origin = s.first >> plan_.tile_log2;
       int begin = cursor_ - base_, end;
       const bool found = __builtin_expect(plan_.cut == Cut::kByLength, 0)
@@ -156,37 +228,20 @@ class Schedule {
     return false;
   }
 
-  /// The shares that continue a sequence divide the merging of it. Call this in place of `next`.
-  template <Cut kCut>
-  TK_DEVICE MergeJob merge_job() const {
-    const int begin = cursor_ - base_;
-    if (index_ >= p_.batch || begin == 0) return {};
-    const int tiles = plan_.tiles_of(sequence(index_)), rest = tiles - begin;
-    if (rest <= 0) return {};
-    const int part = ceil_div(begin, size_) - 1, opener = share_ - part - 1;
-    const int parts = part + ceil_div(rest, size_);
-    if (kCut == Cut::kByShare)
-      return {index_, parts + 1, plan_.shares.value + opener, opener + 1, part, parts};
-    const PieceRuns all = runs(tiles);
-    if (all.share_of(all.pieces - 1) == opener) return {};
-    return {.sequence = index_, .pieces = all.pieces, .part = part, .parts = parts, .runs = all};
+  TK_DEVICE Sequence plain_sequence(int i, int length) const {
+    return p_.sequence(i, i, length, p_.drafts, 0);
   }
-
- private:
-  // Up to this batch, a warp finds its share faster alone than with its block.
-  static constexpr int kMostForWarp = 256;
-
   TK_DEVICE Sequence plain_sequence(int i) const {
-    return p_.sequence(i, Lengths::read(p_, i), p_.drafts, 0);
+    return plain_sequence(i, read_small_index(p_.seq_lens, i, 0));
   }
   TK_DEVICE Sequence sequence(int i) const {
-    return Lengths::are_plain(p_) ? plain_sequence(i) : p_.sequence(i);
+    return p_.has_plain_sequences() ? plain_sequence(i) : p_.sequence(i);
   }
   TK_DEVICE int span_of(const Sequence& s) const { return plan_.span_of(plan_.tiles_of(s)); }
 
   TK_DEVICE int count_tiles(int first, int stop) const {
     int tiles = 0;
-    if (Lengths::are_plain(p_)) {
+    if (p_.has_plain_sequences()) {
 #pragma unroll 4
       for (int i = first; i < stop; ++i) tiles += span_of(plain_sequence(i));
     } else {
@@ -213,7 +268,7 @@ class Schedule {
         }
       }
     };
-    if (Lengths::are_plain(p_)) {
+    if (p_.has_plain_sequences()) {
       add_up([&](int i) { return plain_sequence(i); });
     } else {
       add_up([&](int i) { return p_.sequence(i); });
@@ -225,6 +280,15 @@ class Schedule {
     for (int i = 0; i < warps; ++i) tiles += sums[lane_index() * warps + i];
     __syncthreads();
     return tiles;
+  }
+
+  TK_DEVICE static int sum_through_lane(int value) {
+#pragma unroll
+    for (int step = 1; step < kWarpSize; step *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, value, step);
+      if (lane_index() >= step) value += before;
+    }
+    return value;
   }
 
   TK_DEVICE void cut_line(int tiles) {
@@ -240,12 +304,7 @@ class Schedule {
       const int own = __builtin_expect(sums && size_ == 0 && count > kMostForWarp, 0)
                           ? count_in_block(run, sums)
                           : count_tiles(index_ + lane * run, index_ + stop);
-      int through = own;
-#pragma unroll
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const int before = __shfl_up_sync(kAllLanes, through, step);
-        if (lane >= step) through += before;
-      }
+      const int through = sum_through_lane(own);
       if (size_ == 0) cut_line(__shfl_sync(kAllLanes, through, kWarpSize - 1));
       const int owner = __ffs(__ballot_sync(kAllLanes, base_ + through > cursor_)) - 1;
       if (owner < 0) {

@@ -11,8 +11,11 @@
 
 namespace tvm_kernels {
 
+/// The widest head, and the widest row of a latent cache.
+constexpr int kMaxHeadSize = 512, kMaxLatentSize = 576;
+
 struct ScratchLayout {
-  /// Pieces start at multiples of this many tokens, which every kernel's tile divides.
+  /// Pieces start at multiples of this many tokens, which a ring's tile divides.
   static constexpr int kAlignment = 32;
   /// Of a sequence, over all its KV heads and groups of 16 rows: enough to keep memory busy.
   static constexpr int kMostPieces = 512;
@@ -26,6 +29,9 @@ struct ScratchLayout {
   int64_t slots;
   int64_t slot_rows;
   int head_size;
+  /// A slot's outputs, then their lse, in whole lines. So slots seldom lie a power of two apart,
+  /// which would slow the merge of many.
+  int64_t slot_floats;
 
   static ScratchLayout of(int64_t batch, int64_t drafts, int64_t q_heads, int64_t kv_heads,
                           int64_t head_size, int64_t capacity, bool batch_invariant) {
@@ -33,8 +39,9 @@ struct ScratchLayout {
     constexpr int64_t kWorkers = 2048, kFloats = 1 << 22;
     kv_heads = std::max<int64_t>(kv_heads, 1);
     ScratchLayout s{.slot_rows = drafts * q_heads, .head_size = int(head_size)};
-    const int64_t slot_floats = std::max<int64_t>(s.slot_rows * head_size, 1);
-    s.max_shares = std::max<int64_t>(std::min(kWorkers / kv_heads, kFloats / slot_floats), 1);
+    const int64_t outputs = std::max<int64_t>(s.slot_rows * head_size, 1);
+    s.slot_floats = round_up<int64_t>(s.slot_rows * (head_size + 1), 32);
+    s.max_shares = std::max<int64_t>(std::min(kWorkers / kv_heads, kFloats / outputs), 1);
     s.least_piece = std::clamp<int64_t>(64 * (s.slot_rows / kv_heads), 256, 1024);
     const int64_t workers = kv_heads * std::max<int64_t>(s.slot_rows / kv_heads / 16, 1);
     s.piece_limit = std::max<int64_t>(kMostPieces / workers, 4);
@@ -50,17 +57,16 @@ struct ScratchLayout {
     return std::max(least_piece, round_up(ceil_div(tokens, limit), kAlignment));
   }
 
-  // Outputs come first, then lse.
   TK_INLINE float* output(char* scratch, int64_t slot, int64_t row) const {
-    return reinterpret_cast<float*>(scratch) + (slot * slot_rows + row) * head_size;
+    return reinterpret_cast<float*>(scratch) + slot * slot_floats + row * head_size;
   }
   TK_INLINE float* lse(char* scratch, int64_t slot, int64_t row) const {
-    return output(scratch, slots, 0) + slot * slot_rows + row;
+    return output(scratch, slot, slot_rows) + row;
   }
   int64_t bytes() const { return slots * slot_bytes(); }
 
  private:
-  int64_t slot_bytes() const { return slot_rows * (head_size + 1) * sizeof(float); }
+  int64_t slot_bytes() const { return slot_floats * int64_t(sizeof(float)); }
 
   // The smaller of two: a slot for each piece, or a few for each share. Neither shrinks as the
   // batch or the table grows, since an engine sizes its scratch once, for the largest.

@@ -2,6 +2,10 @@
 // a change to base 2 would overflow.
 #pragma once
 
+#ifdef __CUDACC__
+#include <tvm_kernels/device/math.cuh>
+#endif
+
 #include <cfloat>
 #include <cmath>
 
@@ -33,19 +37,26 @@ struct SoftCap {
   }
 };
 
-/// A softmax's denominator, once a sink has joined its keys.
-struct WithSink {
-  /// Both are natural. A sink of +inf leaves a finite lse, which no merge takes for an empty part.
-  template <class Exp2, class Reciprocal>
-  TK_INLINE WithSink(float keys_lse, float sink, Exp2 exp2, Reciprocal reciprocal) {
+/// What multiplies a row's sums, and its natural lse.
+struct RowResult {
+  float factor, lse;
+
+  /// A row with no key stays empty. A sink of +inf leaves a finite lse, which no merge takes for an
+  /// empty part.
+  TK_INLINE void join_sink(float sink) {
+#ifdef __CUDA_ARCH__
+    const auto exp2 = device::fast_exp2, reciprocal = device::fast_reciprocal;
+#else
+    const auto exp2 = exp2f;
+    const auto reciprocal = [](float x) { return 1 / x; };
+#endif
+    if (lse == -INFINITY) return;
     if (sink > FLT_MAX) sink = FLT_MAX;
-    const float top = fmaxf(keys_lse, sink), own = exp2((keys_lse - top) * kLog2E);
+    const float top = fmaxf(lse, sink), own = exp2((lse - top) * kLog2E);
     const float total = own + exp2((sink - top) * kLog2E);
-    keys_share = own * reciprocal(total);
+    factor *= own * reciprocal(total);
     lse = top + log2f(total) * kLn2;
   }
-
-  float keys_share, lse;
 };
 
 }  // namespace tvm_kernels

@@ -9,9 +9,8 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 
-#include "core/rows.h"
+#include "core/kv_cache.h"
 
 namespace tvm_kernels {
 
@@ -28,18 +27,6 @@ struct Chunk {
 
   float values[kSize];
 };
-
-/// An array on the CPU need not be aligned to its elements.
-template <class T>
-TK_INLINE T element_at(const char* address) {
-#ifdef __CUDA_ARCH__
-  return *reinterpret_cast<const T*>(address);
-#else
-  T value;
-  std::memcpy(&value, address, sizeof value);
-  return value;
-#endif
-}
 
 /// The rest of a row.
 TK_INLINE Row from_column(const Row& row, int64_t column) {

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "cuda/handover.h"
 #include "cuda/runtime.h"
 #include "cuda/status.h"
 
@@ -7,6 +8,12 @@ namespace tvm_kernels::cuda {
 
 // 48 KB, less what a kernel declares for itself.
 constexpr int kSharedBytesWithoutAsking = 47 * 1024;
+
+static thread_local int last_shared_bytes = 0;
+
+bool should_release_early(const Device& device) {
+  return 2 * last_shared_bytes > device.shared_bytes_per_block;
+}
 
 Launcher::Launcher(int device_id, void* stream, std::string* explanation)
     : device_(require_device(device_id)),
@@ -34,6 +41,7 @@ void Launcher::launch(const void* kernel, const LaunchShape& shape, void** args)
     attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
   }
   check(cudaLaunchKernelExC(&config, kernel, args), "launch the kernel");
+  last_shared_bytes = shape.shared_bytes;
 }
 
 void allow_shared_memory(const void* kernel, int id, int bytes) {

@@ -178,7 +178,8 @@ struct Strided {
   TK_DEVICE void store_bytes(const Row& row, int64_t column, const Bytes<kSize>& bytes) const {
     scatter(row, column, bit_cast<Array<uint8, kSize>>(bytes));
   }
-  TK_DEVICE static Floats round(const Floats& values, DType dtype) {
+  template <int N>
+  TK_DEVICE static Array<float, N> round(const Array<float, N>& values, DType dtype) {
     if (dtype == DType::kFloat32) return values;
     return dtype == DType::kFloat16 ? cast<float>(cast<float16>(values))
                                     : cast<float>(cast<bfloat16>(values));

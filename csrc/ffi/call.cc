@@ -49,6 +49,8 @@ std::string describe(const AnyView& value) {
     case kTVMFFIDLTensorPtr:
       return "an array";
     default:
+      // The oldest tvm-ffi has no index for this type.
+      if (value.GetTypeKey() == "ffi.BigInt") return "an integer beyond 64 bits";
       return "of type " + value.GetTypeKey();
   }
 }

@@ -144,7 +144,7 @@ void check_order(const CheckedWeight& w) {
 
 void check_expert_order(const CheckedWeight& w, int64_t expert) {
   for (int64_t column = 0; w.order && column < w.columns; ++column) {
-    const int32_t input = element_at<int32_t>(w.order.address(expert, 0, column));
+    const int32_t input = read_element<int32_t>(w.order.address(expert, 0, column));
     if (input >= -1 && input < w.inputs) continue;
     value_error("the order of ", w.array->name(), " holds ", input, ", expected -1 to ",
                 w.inputs - 1);

@@ -2,7 +2,7 @@
 
 namespace tvm_kernels::cuda {
 
-bool try_hopper_8_bit(const MatmulParams& p, const Launcher& launcher) {
+void run_hopper_8_bit(const MatmulParams& p, const Launcher& launcher) {
   constexpr WeightFormat kAsStored = WeightFormat::kPlain;
   // The tensor cores' float8 sums keep about 14 bits, and longer int8 sums could overflow.
   if (p.x.dtype != DType::kInt8) return launch_hopper<float8_e4m3, kAsStored, 128>(p, launcher);

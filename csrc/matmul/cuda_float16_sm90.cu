@@ -1,5 +1,5 @@
 #include "matmul/hopper_launch.cuh"
 
 namespace tvm_kernels::cuda {
-template bool try_hopper<float16>(const MatmulParams&, const Launcher&);
+template void run_hopper<float16>(const MatmulParams&, const Launcher&);
 }  // namespace tvm_kernels::cuda

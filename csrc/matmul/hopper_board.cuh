@@ -30,26 +30,26 @@ class BoardResults {
         plan_(plan),
         tiling_(plan.tiling),
         work_(work),
+        is_first_(round == 0),
         factors_(in_shared<Factors[2]>(plan.layout.factors_at)[round % 2]) {
-    const int i = thread(), half = i / 64, token = i - 128;
-    if (i < 128) {
-      const Array<float, 2> own =
-          plan.has_factors ? OutputFactors::of(p, plan, work, half, i % 64).widened(p, plan, half)
-                           : Array<float, 2>{{1, 0}};
-      factors_.scales[half][i % 64] = own[0], factors_.biases[half][i % 64] = own[1];
-    } else if (token < work.tokens) {
-      factors_.x_scales[token] = x_scale_of(p, work, token),
-      factors_.rows[token] = p.y.address(0, y_row(p, work, token), 0);
+    if (thread() < 128) {
+      if (plan.has_factors)
+        output_ = OutputFactors::of(p, plan, work, thread() / 64, thread() % 64);
+    } else if (own_token() < work.tokens) {
+      token_ = {x_scale_of(p, work, own_token()), y_row(p, work, own_token())};
     }
+    // Only before its first stage has a warp the time to wait for those loads.
+    if (is_first_) share_factors();
     __syncwarp();
-    if (tiling_.split_log2 > 0) cluster_wait();
   }
 
   TK_DEVICE void write(Array<Tile<1, Shape::kTokens / 8>, 1>& sums, int warp_column) const {
+    if (!is_first_) share_factors();
     sync_consumers();
     Shared& board = in_shared<Shared>(plan_.layout.results_at);
     sums[0].each([&](float sum, int i, int j) {
-      board[sums[0].column(j)][warp_column + sums[0].row(i)] = value_of<Shape>(sum);
+      board[j / 2 * 8 + Shape::token_of(sums[0].column(j % 2))][warp_column + sums[0].row(i)] =
+          value_of<Shape>(sum);
     });
     sync_consumers();
     // A thread takes four rows of each half, of every so many tokens.
@@ -81,8 +81,21 @@ class BoardResults {
   };
 
   TK_DEVICE static int thread() { return threadIdx.x - kWarpgroupSize; }
+  TK_DEVICE static int own_token() { return thread() - 128; }
   TK_DEVICE static void sync_consumers() { sync_warps(1, kThreads / kWarpSize); }
   TK_DEVICE static Mailbox& mailbox() { return in_shared<HopperBarriers>(0).mailbox; }
+
+  TK_DEVICE void share_factors() const {
+    if (const int half = thread() / 64, row = thread() % 64; half < 2) {
+      const Array<float, 2> own =
+          plan_.has_factors ? output_.widened(p_, plan_, half) : Array<float, 2>{{1, 0}};
+      factors_.scales[half][row] = own[0], factors_.biases[half][row] = own[1];
+    } else if (own_token() < work_.tokens) {
+      factors_.x_scales[own_token()] = token_.x_scale;
+      factors_.rows[own_token()] = p_.y.address(0, token_.y_row, 0);
+    }
+    __syncwarp();
+  }
 
   TK_DEVICE static Halves halves_at(uint32 address, int pitch) {
     return {{load_shared<float, 4>(address), load_shared<float, 4>(address + 4 * pitch)}};
@@ -117,6 +130,8 @@ class BoardResults {
                      shared_address(inbox + tokens.first * split * width),
                      4 * tokens.step * split * width, split};
     const int owner = tokens.first & split - 1;
+    // No sooner: under racecheck this lasts until the producers, who never wait, have ended.
+    cluster_wait();
 #pragma unroll 1
     for (; tokens.first < work_.tokens; tokens.advance()) {
       const auto sums = sums_of(tokens);
@@ -130,6 +145,7 @@ class BoardResults {
                         : mailbox().send(owner, target, sums[i][half]);
       }
     }
+    __syncwarp();
     sync_consumers();
     mailbox().wait();
     return own;
@@ -190,7 +206,15 @@ class BoardResults {
   const HopperPlan& plan_;
   const Tiling& tiling_;
   const Work& work_;
+  const bool is_first_;
   Factors& factors_;
+  union {
+    OutputFactors output_;
+    struct {
+      float x_scale;
+      int y_row;
+    } token_;
+  };
 };
 
 }  // namespace tvm_kernels::cuda

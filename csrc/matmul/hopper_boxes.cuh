@@ -17,6 +17,9 @@ class BoxResults {
   TK_DEVICE BoxResults(const MatmulParams& p, const HopperPlan& plan, const Work& work,
                        int warpgroup, int)
       : p_(p), plan_(plan), work_(work), warpgroup_(warpgroup) {
+    y_row_ =
+        y_row(p, work,
+              min(box_token(lane_index() / 16) + warp_row() + lane_index() % 16, work.tokens - 1));
     if (!plan.has_factors) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half)
@@ -45,8 +48,15 @@ class BoxResults {
                                                           : as_left_factor<bfloat16>(sums[half]);
       if (half == 1 && !plan_.keeps_both_halves) await_boxes();
       fill_boxes(matrices, half);
-      // TMA clips a box at the end of y, but not at that of an expert's slots.
-      p_.routing ? scatter_boxes(half) : send_boxes(half);
+      if (plan_.sends_boxes) {
+        send_boxes(half);
+        continue;
+      }
+#pragma unroll
+      for (int box = 0; box < 2; ++box)
+        scatter<uint16>(half, box, [&](int token, int output) {
+          return boxes(half)[box].address(token, output);
+        });
     }
     __syncwarp();
   }
@@ -76,6 +86,9 @@ class BoxResults {
                              (half & plan_.keeps_both_halves) * sizeof(Shared))[warpgroup_];
   }
   TK_DEVICE int first_output(int half) const { return work_.output(p_, plan_.tiling, half, 0); }
+  TK_DEVICE int end_output(int half) const {
+    return min(first_output(half) + plan_.tiling.half_rows, int(p_.outputs));
+  }
 
   // Where a lane's element lies in its half of the tile.
   TK_DEVICE int row(int i) const { return 64 * warpgroup_ + warp_row() + Half::row(i); }
@@ -137,37 +150,44 @@ class BoxResults {
                    boxes(half)[box].panel(0));
   }
 
-  TK_DEVICE void scatter_boxes(int half) const {
+  /// A warp stores whole lines of its 16 tokens. `place` gives an element's shared address.
+  template <class Y, class F>
+  TK_DEVICE void scatter(int half, int box, F place) const {
+    constexpr int kWidth = 16 / sizeof(Y), kRowLanes = kBoxSide / kWidth;
+    const int column = lane_index() % kRowLanes * kWidth,
+              output = first_output(half) + box_output(box) + column;
+    const int tokens = output < end_output(half) ? work_.tokens - box_token(box) - warp_row() : 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int box = i / 4, row = i % 4 * 16 + thread() / 8, column = thread() % 8 * 8;
-      const int token = box_token(box) + row,
-                output = first_output(half) + box_output(box) + column;
-      const auto values = load_shared<uint16, 8>(boxes(half)[box].address(row, column));
-      if (token < work_.tokens && output < int(p_.outputs))
-        store(reinterpret_cast<uint16*>(p_.y.address(0, y_row(p_, work_, token), 0)) + output,
-              values);
+    for (int first = 0; first < 16; first += kWarpSize / kRowLanes) {
+      const int token = first + lane_index() / kRowLanes;
+      const int row = __shfl_sync(kAllLanes, y_row_, 16 * box + token);
+      const auto values = load_shared<Y, kWidth>(place(warp_row() + token, column));
+      if (token < tokens) store(reinterpret_cast<Y*>(p_.y.address(0, row, 0)) + output, values);
     }
   }
 
+  /// One box of floats takes the room of two others.
   TK_DEVICE void store_floats(const Half& values, int half) const {
-    const int first = first_output(half), outputs = int(p_.outputs) - first;
-    Array<int, kTokensAreRows ? 2 : 32> rows;
+    const auto place = [&, first = boxes(0)->panel(0)](int token, int output) {
+      return first + 256 * token + (4 * output ^ (token ^ token / 4 % 2) % 4 * 32);
+    };
+    // A warp whose rows are tokens reads only what it wrote.
+    const auto sync_users = [&] { kTokensAreRows ? __syncwarp() : sync(); };
 #pragma unroll
-    for (int t = 0; t < rows.kSize; ++t)
-      rows[t] = y_row(p_, work_, min(token(t, t), work_.tokens - 1));
+    for (int box = 0; box < 2; ++box) {
+      sync_users();
 #pragma unroll
-    for (int t = 0; t < rows.kSize; ++t) {
-      float* y = reinterpret_cast<float*>(p_.y.address(0, rows[t], 0)) + first;
-#pragma unroll
-      for (int o = 0; o < (kTokensAreRows ? 32 : 2); o += kTokensAreRows ? 2 : 1) {
-        if (token(t, t) >= work_.tokens || output(o, o) >= outputs) continue;
+      for (int n = 0; n < 32; n += kTokensAreRows ? 2 : 1) {
+        const int i = n / 16, j = 16 * box + n % 16;
+        const int row = warp_row() + Half::row(i), column = Half::column(n % 16);
         if constexpr (kTokensAreRows) {
-          store(y + output(o, o), Array<float, 2>{{values.at(t, o), values.at(t, o + 1)}});
+          store_shared(place(row, column), Array<float, 2>{{values.at(i, j), values.at(i, j + 1)}});
         } else {
-          store(y + output(o, o), Array<float, 1>{{values.at(o, t)}});
+          store_shared(place(column, row), Array<float, 1>{{values.at(i, j)}});
         }
       }
+      sync_users();
+      scatter<float>(half, box, place);
     }
   }
 
@@ -177,6 +197,7 @@ class BoxResults {
   const int warpgroup_;
   OutputFactors outputs_[2];
   float x_scale_;
+  int y_row_;  ///< Each lane has that of one of its warp's 16 tokens in one box.
 };
 
 }  // namespace tvm_kernels::cuda

@@ -44,6 +44,7 @@ TK_DEVICE int y_row(const MatmulParams& p, const Work& work, int token) {
 
 template <class Shape>
 TK_DEVICE float value_of(float sum) {
+  if constexpr (Shape::kIsInt4) return sum * (1 / kInt4Unit<typename Shape::T>);
   return kSame<typename Shape::T, int8> && Shape::kGroup == 0 ? float(__float_as_int(sum)) : sum;
 }
 

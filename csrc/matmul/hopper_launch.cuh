@@ -7,64 +7,45 @@
 
 namespace tvm_kernels::cuda {
 
-inline bool holds_vectors(const Matrices& array, int size, int bytes) {
-  const auto bits = uintptr_t(array.data) | array.expert_stride | array.row_stride;
-  return !array || (array.step == size && bits % bytes == 0);
-}
-
-/// What the producers copy without TMA.
 template <class Format>
-bool can_copy(const MatmulParams& p) {
-  const bool can_gather =
-      p.inputs * p.x.step % 16 == 0 && p.tokens * (p.x.row_stride / 16) <= INT32_MAX;
-  const auto can_copy_scales = [](const Weight& w) {
-    if (!Format::kIs4Bit) return w.group_size == 0 || w.scales.dtype == DType::kFloat32;
-    return w.scales.dtype != DType::kFloat32 && holds_vectors(w.scales, Format::kScaleSize, 16) &&
-           holds_vectors(w.zeros, 1, 16);
-  };
-  return (!p.routing.x_rows || can_gather) && can_copy_scales(p.weights[0]) &&
-         can_copy_scales(p.weights[p.is_gated]);
-}
-
-template <class Format>
-bool may_be_wide(const MatmulParams& p) {
+WideTiles wide_tiles(const MatmulParams& p) {
+  if (!Format::kMayBeWide || !has_tensor_map(p.y, float_size(p.y.dtype)) || p.outputs % 8 != 0)
+    return WideTiles::kNone;
+  if (p.weights[0].group_size == 0 || Format::kIsUnpacked)
+    return Format::kMayBeLower ? WideTiles::kAny : WideTiles::kFull;
   // Where the tokens are the rows, all outputs of a half share a group's scale.
   const bool has_blocks = p.weights[0].has_blocks && p.weights[p.is_gated].has_blocks;
-  return Format::kMayBeWide && holds_vectors(p.y, float_size(p.y.dtype), 16) &&
-         p.outputs % 8 == 0 && (Format::kIsUnpacked || p.weights[0].group_size == 0 || has_blocks);
+  return has_blocks ? WideTiles::kFull : WideTiles::kNone;
 }
 
 template <class Format>
-bool encode_maps(HopperPlan& plan, const MatmulParams& p) {
+void encode_maps(HopperPlan& plan, const MatmulParams& p) {
   const auto encode = [](TensorMap& map, const Matrices& array, int size, int64_t width,
                          std::initializer_list<BoxAxis> outer, int box_bytes = 128) {
     const auto bits = encode_tensor_map(array.data, size, width, outer, box_bytes);
-    if (bits) map = std::bit_cast<TensorMap>(*bits);
-    return bits && array.step == size;
+    if (!bits)
+      value_error("the driver's TMA refuses the strides of x, a weight or the result. Copy it");
+    map = std::bit_cast<TensorMap>(*bits);
   };
   constexpr int kXSize = sizeof(typename Format::T), kCodeSize = Format::kIsUnpacked ? 1 : kXSize;
   const int64_t width = Format::kIs4Bit ? round_up<int64_t>(p.inputs, kChunkInputs) / 2 : p.inputs;
   for (int half = 0; half <= p.is_gated; ++half) {
     const Matrices& codes = p.weights[half].codes;
-    if (!encode(plan.weights[half], codes, kCodeSize, width,
-                {{p.outputs, codes.row_stride, plan.tiling.half_rows},
-                 {p.experts, codes.expert_stride, 1}},
-                Format::kRowBytes))
-      return false;
+    encode(
+        plan.weights[half], codes, kCodeSize, width,
+        {{p.outputs, codes.row_stride, plan.tiling.half_rows}, {p.experts, codes.expert_stride, 1}},
+        Format::kRowBytes);
   }
   if (!p.is_gated) plan.weights[1] = plan.weights[0];
-  const bool sends_boxes = plan.tiling.is_wide && !p.routing && p.y.dtype != DType::kFloat32;
-  return encode(plan.x, p.x, kXSize, p.inputs, {{p.tokens, p.x.row_stride, plan.box_tokens}}) &&
-         (!sends_boxes ||
-          encode(plan.y, p.y, 2, p.outputs, {{p.tokens, p.y.row_stride, kBoxSide}}));
+  encode(plan.x, p.x, kXSize, p.inputs, {{p.tokens, p.x.row_stride, plan.tiling.box_tokens}});
+  if (plan.sends_boxes) encode(plan.y, p.y, 2, p.outputs, {{p.tokens, p.y.row_stride, kBoxSide}});
 }
 
 template <class Format>
 HopperPlan plan_hopper(const MatmulParams& p, const Device& device) {
   const int group_size = p.weights[0].group_size, y_size = float_size(p.y.dtype);
-  HopperPlan plan{.tiling = Tiling::of(p, device, Format::kInputs, may_be_wide<Format>(p))};
+  HopperPlan plan{.tiling = Tiling::of(p, device, Format::kInputs, wide_tiles<Format>(p))};
   const Tiling& t = plan.tiling;
-  plan.box_tokens = std::min<int64_t>(t.tile_tokens, round_up<int64_t>(p.tokens, 8));
   plan.group_log2 = group_size ? std::countr_zero(unsigned(group_size)) : 0;
   plan.last_group = group_size ? (p.inputs - 1) / group_size : 0;
   plan.copies_weight_scales = Format::kIs4Bit || group_size != 0;
@@ -72,6 +53,12 @@ HopperPlan plan_hopper(const MatmulParams& p, const Device& device) {
   plan.has_factors = plan.scales_outputs || p.biases[0] || p.biases[1] ||
                      (p.x_scale && !p.x_has_groups) || p.x_scale_number != 1;
   plan.y_is_aligned = holds_vectors(p.y, y_size, 4 * y_size);
+  // TMA clips a box at the end of y, but not at that of a lower tile or of an expert's slots.
+  plan.sends_boxes = t.half_rows == 128 && !p.routing && y_size == 2;
+  plan.reads_weights_once =
+      p.routing ? !t.is_wide && p.tokens <= p.experts * t.tile_tokens : t.token_tiles <= 2;
+  constexpr int kBytesInFlight = 64 * 1024;
+  plan.steps_in_flight = kBytesInFlight / (2 * t.half_rows * Format::kRowBytes) & -2;
   // Few token tiles wait for memory, and need the stage more.
   plan.keeps_both_halves =
       t.is_wide && !Format::kIsUnpacked && !p.is_gated && !p.routing && t.token_tiles >= 8;
@@ -105,10 +92,10 @@ SharedLayout lay_out(const MatmulParams& p, const HopperPlan& plan, int room) {
 }
 
 template <class T, WeightFormat kFormat, int kGroup>
-bool launch_hopper(const MatmulParams& p, const Launcher& launcher) {
+void launch_hopper(const MatmulParams& p, const Launcher& launcher) {
   using Format = HopperFormat<T, kFormat, kGroup>;
   HopperPlan plan = plan_hopper<Format>(p, launcher.device());
-  if (!can_copy<Format>(p) || !encode_maps<Format>(plan, p)) return false;
+  encode_maps<Format>(plan, p);
   const Tiling& tiling = plan.tiling;
   const auto launch = [&]<class Shape>(Shape) {
     plan.ways = Shape::kWarpgroups / (tiling.is_folded ? 1 : 2);
@@ -125,7 +112,6 @@ bool launch_hopper(const MatmulParams& p, const Launcher& launcher) {
                      .cluster = tiling.cluster(),
                      .shared_bytes = plan.layout.bytes},
                     variant, p, plan);
-    return true;
   };
   if constexpr (Format::kIsUnpacked) {
     if (tiling.tile_tokens == 8) return launch(HopperTile<Format, 1, 8>{});
@@ -136,11 +122,11 @@ bool launch_hopper(const MatmulParams& p, const Launcher& launcher) {
   if (tiling.tile_tokens <= 16) return launch(HopperTile<Format, 1, 16>{});
   if (tiling.tile_tokens == 32) return launch(HopperTile<Format, 1, 32>{});
   if (tiling.tile_tokens == 64) return launch(HopperTile<Format, 1, 64>{});
-  return launch(HopperTile<Format, 1, 128>{});
+  launch(HopperTile<Format, 1, 128>{});
 }
 
 template <class T>
-bool try_hopper(const MatmulParams& p, const Launcher& launcher) {
+void run_hopper(const MatmulParams& p, const Launcher& launcher) {
   using enum WeightFormat;
   const int group_size = p.weights[0].group_size;
   const bool has_small_groups = group_size % 128 != 0;

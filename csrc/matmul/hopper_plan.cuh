@@ -31,6 +31,9 @@ struct HopperFormat {
 
   /// Two slabs of sums, a group's sums and the unpacked codes would not fit the registers.
   static constexpr bool kMayBeWide = !(kIsUnpacked && kGroup);
+  static constexpr bool kMayBeLower = !kIsUnpacked && kGroup == 0;
+  /// Lanes that may have read scales release their stage themselves, which racecheck can follow.
+  static constexpr int kReleasingLanes = kIsUnpacked || kGroup ? kWarpSize : 1;
 };
 
 /// Each warpgroup has kSlabCount slabs. The weights are the rows of a product and the tokens its
@@ -47,9 +50,20 @@ struct HopperTile : Format {
   static constexpr int kWarpgroups = kTokens <= 64 ? 4 : 2;
   /// With so few, `mma.sync` takes codes faster than `wgmma`, and gives the same bits.
   static constexpr bool kWarpsMultiply = Format::kIsUnpacked && kTokens <= 16;
+  /// A lane then takes four neighbouring inputs of an MMA's 16, as `ldmatrix` deals out bytes.
+  /// Their order within one MMA changes no bit.
+  static constexpr bool kTakesQuads = kWarpsMultiply && !Format::kIs4Bit;
   static constexpr int kThreads = (1 + kWarpgroups) * kWarpgroupSize;
+  /// Gathering x takes more, and only a 16-bit one is gathered.
+  static constexpr int kProducerRegisters = kWarpgroups == 4 ? 64 : sizeof(T) == 2 ? 56 : 40;
+  static constexpr int kConsumerRegisters = kWarpgroups == 4 ? 104 : (504 - kProducerRegisters) / 2;
 
   using Tokens = SharedTile<T, kTokens, Format::kInputs>;
+
+  /// The token in one of an MMA's 8 columns. Quads of neighbouring tokens would share banks.
+  TK_DEVICE static int token_of(int column) {
+    return kTakesQuads ? column % 4 * 2 + column / 4 : column;
+  }
 
   // A stage's scales: those of each group, then its zeros, then those of x.
   static constexpr int kZerosAt = (kTokensAreRows ? 2 : kRows) * Format::kScaleSize;
@@ -80,10 +94,12 @@ struct HopperPlan {
   TensorMap y;           ///< Of (output, token).
   Tiling tiling;
   SharedLayout layout;
-  int box_tokens;
   int group_log2, last_group;  ///< Of the weights' scales.
   int ways;                    ///< So many teams of warpgroups take the stages in turns.
-  bool copies_weight_scales, scales_outputs, has_factors, y_is_aligned;
+  int steps_in_flight;         ///< An even number.
+  bool copies_weight_scales, scales_outputs, has_factors, y_is_aligned, sends_boxes;
+  /// They then leave L2 first, and a model's code, activations and tables stay.
+  bool reads_weights_once;
   /// Both halves of a wide tile's results wait in shared memory at once, at the cost of a stage.
   bool keeps_both_halves;
 };
@@ -94,28 +110,43 @@ TK_DEVICE T& in_shared(int offset) {
   return *reinterpret_cast<T*>(shared_bytes + offset);
 }
 
-/// A place in the ring of stages.
+/// A place in the ring of stages, for one of several ways that take the steps in turns.
 template <class Shape>
 class Stage {
  public:
   // The shuffle keeps the compiler from deriving the address again in each step.
-  TK_DEVICE Stage(const SharedLayout& layout, int index = 0)
+  TK_DEVICE Stage(const SharedLayout& layout, int way)
       : layout_(layout),
         base_(__shfl_sync(kAllLanes, shared_address(&in_shared<char>(0)), 0)),
-        index_(index) {}
+        index_(way),
+        step_(way) {}
+
+  /// `use(step)` at each of this way's steps of the next work.
+  template <class F>
+  TK_DEVICE void each(int steps, int ways, F use) {
+#pragma unroll 1
+    for (; step_ < steps; step_ += ways, advance(ways)) use(step_);
+    step_ -= steps;
+  }
 
   TK_DEVICE void advance(int count = 1) {
     index_ += count;
     if (index_ >= layout_.stages) index_ -= layout_.stages, phase_ ^= 1;
   }
 
-  TK_DEVICE Barrier& full() const { return at<HopperBarriers>(0).full[index_]; }
+  TK_DEVICE Barrier& full() const { return at<HopperBarriers>(base_).full[index_]; }
   /// Of this stage, or of one so many before it.
   TK_DEVICE Barrier& empty(int back = 0) const {
-    return at<HopperBarriers>(0)
+    return at<HopperBarriers>(base_)
         .empty[index_ - back + (back && index_ < back ? layout_.stages : 0)];
   }
   TK_DEVICE void await_full() const { full().wait(phase_); }
+  /// For the stage so many before this one.
+  TK_DEVICE void await_full(int back) const {
+    const bool wraps = index_ < back;
+    at<HopperBarriers>(base_).full[index_ - back + (wraps ? layout_.stages : 0)].wait(phase_ ^
+                                                                                      wraps);
+  }
   TK_DEVICE void await_empty() const { empty().wait(phase_ ^ 1); }
 
   TK_DEVICE auto& x() const { return at<typename Shape::Tokens>(start()); }
@@ -127,19 +158,21 @@ class Stage {
                                                      row * Shape::kRowBytes);
   }
   TK_DEVICE uint32 scales() const {
-    return base_ + layout_.scales_at + index_ * layout_.scale_bytes;
+    return kept(base_ + layout_.scales_at + index_ * layout_.scale_bytes);
   }
 
  private:
   template <class Object>
-  TK_DEVICE Object& at(uint32 offset) const {
-    return *static_cast<Object*>(__cvta_shared_to_generic(base_ + offset));
+  TK_DEVICE static Object& at(uint32 address) {
+    return *static_cast<Object*>(__cvta_shared_to_generic(address));
   }
-  TK_DEVICE int start() const { return layout_.stages_at + index_ * layout_.stage_bytes; }
+  TK_DEVICE uint32 start() const {
+    return kept(base_ + layout_.stages_at + index_ * layout_.stage_bytes);
+  }
 
   const SharedLayout& layout_;
   const uint32 base_;
-  int index_, phase_ = 0;
+  int index_, step_, phase_ = 0;
 };
 
 /// A tile of tokens times a tile of weights.
@@ -157,40 +190,52 @@ class Works {
   TK_DEVICE Works(const MatmulParams& p, const Tiling& tiling) : p_(p), tiling_(tiling) {
     const int rank = blockIdx.x & (1 << tiling.split_log2) - 1;
     first_step = tiling.steps * rank >> tiling.split_log2;
-    end_step = tiling.steps * (rank + 1) >> tiling.split_log2;
+    steps = (tiling.steps * (rank + 1) >> tiling.split_log2) - first_step;
   }
 
   template <class F>
   TK_DEVICE void each(F f) const {
     const int token_tiles =
         p_.routing ? load<1, Cache::kL2Only>(p_.routing.tile_count)[0] : tiling_.token_tiles;
+    Listed next = listed(first());
     const int count = __shfl_sync(kAllLanes, token_tiles, 0) * tiling_.output_tiles.value;
-    for (int i = first(); i < count; i += gridDim.x >> tiling_.split_log2) f(at(i));
+    for (int i = first(); i < count;) {
+      const Work work = at(i, next);
+      i += gridDim.x >> tiling_.split_log2;
+      if (i < count) next = listed(i);
+      f(work);
+    }
   }
 
   /// Before the previous kernel has ended, the routing may be anything.
-  TK_DEVICE Work guess_first() const { return at(first()); }
+  TK_DEVICE Work guess_first() const { return at(first(), listed(first())); }
 
-  int first_step, end_step;
+  int first_step, steps;
 
  private:
-  TK_DEVICE int first() const { return blockIdx.x >> tiling_.split_log2; }
+  using Listed = Array<int, 4>;  ///< An ExpertTile, which is loaded a work ahead.
 
-  TK_DEVICE Work at(int index) const {
+  TK_DEVICE int first() const { return blockIdx.x >> tiling_.split_log2; }
+  TK_DEVICE Listed listed(int index) const {
+    if (!p_.routing) return {};
+    return load<4, Cache::kL2Only>(&p_.routing.tiles[tiling_.output_tiles.divide(index)].expert);
+  }
+
+  TK_DEVICE Work at(int index, const Listed& words) const {
     const Tiling& t = tiling_;
     const int tile = t.output_tiles.divide(index),
               width = p_.is_gated ? t.half_rows : 2 * t.half_rows;
     if (p_.routing) {
-      const auto words = load<4, Cache::kL2Only>(&p_.routing.tiles[tile].expert);
       const auto same = map(words, [](int word) { return __shfl_sync(kAllLanes, word, 0); });
       return {same[0], same[1], same[2], (index - tile * t.output_tiles.value) * width};
     }
     const int band = tile & -t.kBand, within = index - band * t.output_tiles.value;
     const bool is_last = band + t.last_band.value == t.token_tiles;
     const int column = is_last ? t.last_band.divide(within) : uint32(within) / t.kBand;
-    const int first_token =
-        (band + within - column * (is_last ? t.last_band.value : t.kBand)) * t.tile_tokens;
-    return {0, first_token, min(int(p_.tokens) - first_token, t.tile_tokens), column * width};
+    const int row = band + within - column * (is_last ? t.last_band.value : t.kBand);
+    // TMA is slow past the end of x, so the last tile overlaps the one before. Both write the same.
+    const int tokens = t.box_tokens;
+    return {0, min(row * tokens, int(p_.tokens) - tokens), tokens, column * width};
   }
 
   const MatmulParams& p_;

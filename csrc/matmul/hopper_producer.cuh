@@ -1,4 +1,5 @@
-// The Hopper kernel's first warpgroup, which fills the stages. Each role is whole warps.
+// The Hopper kernel's first warpgroup, which fills the stages. One warp loads boxes and another
+// copies scales. The other two gather x, or may take every second step from the first two.
 #pragma once
 
 #include <tvm_kernels/device/async_copy.cuh>
@@ -13,11 +14,33 @@ class HopperProducer {
  public:
   static constexpr int kGatherThreads = 2 * kWarpSize;
 
-  TK_DEVICE HopperProducer(const MatmulParams& p, const HopperPlan& plan)
-      : p_(p), plan_(plan), tiling_(plan.tiling), works_(p, plan.tiling), stage_(plan.layout) {}
+  TK_DEVICE HopperProducer(const MatmulParams& p, const HopperPlan& plan, int warp)
+      : p_(p),
+        plan_(plan),
+        tiling_(plan.tiling),
+        works_(p, plan.tiling),
+        warp_(warp),
+        stage_(plan.layout, warp / 2 & ways() - 1) {}
 
   TK_DEVICE static int arrivals(const MatmulParams& p, const HopperPlan& plan) {
     return 1 + (plan.layout.scale_bytes ? kWarpSize : 0) + (p.routing.x_rows ? kGatherThreads : 0);
+  }
+
+  TK_DEVICE void run() {
+    if (warp_ / 2 >= ways()) return gather();
+    warp_ % 2 ? copy_scales() : load_boxes();
+  }
+
+ private:
+  /// They keep memory busy while the kernel before ends. More would delay the first loads.
+  static constexpr int kPrefetchedSteps = 3;
+  /// With all stages asked for at once, some blocks wait long for their first. Those that must
+  /// unpack them cannot catch up.
+  static constexpr bool kIsPaced = Shape::kIsUnpacked && Shape::kWarpgroups == 4;
+
+  /// One pair of warps cannot keep up with the small steps of 4-bit codes.
+  TK_DEVICE int ways() const {
+    return Shape::kIs4Bit && Shape::kWarpgroups == 4 && !p_.routing.x_rows ? 2 : 1;
   }
 
   /// The weights, and x unless it is gathered.
@@ -25,17 +48,19 @@ class HopperProducer {
     const bool loads_x = !p_.routing.x_rows;
     if (const Work first = works_.guess_first(); loads_x && elect_lane()) {
 #pragma unroll 1
-      for (int step = works_.first_step;
-           step < min(works_.first_step + kPrefetchedSteps, works_.end_step); ++step)
-        prefetch_box(plan_.weights[0], corner(first, step, 0)),
-            prefetch_box(plan_.weights[1], corner(first, step, 1));
+      for (int i = warp_ / 2; i < min(kPrefetchedSteps, works_.steps); i += ways())
+        prefetch_box(plan_.weights[0], corner(first, works_.first_step + i, 0)),
+            prefetch_box(plan_.weights[1], corner(first, works_.first_step + i, 1));
     }
+    const uint64 policy = eviction_policy(plan_.reads_weights_once);
     wait_for_previous_kernel();
 
     const int bytes = 2 * tiling_.half_rows * Shape::kRowBytes +
-                      loads_x * Shape::Tokens::kPanels * plan_.box_tokens * 128;
+                      loads_x * Shape::Tokens::kPanels * tiling_.box_tokens * 128;
     works_.each([&](const Work& work) {
       each_stage([&](int step) {
+        if (kIsPaced && plan_.steps_in_flight < plan_.layout.stages)
+          stage_.await_full(plan_.steps_in_flight);
         if (!elect_lane()) return;
         Barrier& full = stage_.full();
         full.arrive_expecting(bytes);
@@ -43,9 +68,10 @@ class HopperProducer {
         for (int half = 0; half < 2; ++half) {
           const uint32 target = stage_.weights(half * tiling_.half_pitch).panel(0);
           if (!Shape::kIsWide || !tiling_.is_paired) {
-            load_box(target, plan_.weights[half], corner(work, step, half), full);
+            load_box(target, plan_.weights[half], corner(work, step, half), full, policy);
           } else if (half == blockIdx.x % 2) {
-            broadcast_box(target, plan_.weights[half], corner(work, step, half), full, 0b11);
+            broadcast_box(target, plan_.weights[half], corner(work, step, half), full, 0b11,
+                          policy);
           }
         }
 #pragma unroll
@@ -97,13 +123,13 @@ class HopperProducer {
         const char* source = p_.x.data + input * sizeof(T);
         const uint32 target = stage_.x().address(first, column);
 #pragma unroll
-        for (int i = 0; i < rows.kSize; ++i) {
-          const char* row = source + 16 * int64_t(kept(rows[i]));
+        for (int panel = 0; panel < Shape::Tokens::kPanels; ++panel) {
+          const bool is_inside = input + panel * Shape::Tokens::kPanelColumns < int(p_.inputs);
 #pragma unroll
-          for (int panel = 0; rows[i] >= 0 && panel < Shape::Tokens::kPanels; ++panel) {
+          for (int i = 0; i < rows.kSize; ++i) {
             copy_async_or_clear<16>(target + 1024 * i + panel * Shape::Tokens::kPanelBytes,
-                                    row + 128 * panel,
-                                    input + panel * Shape::Tokens::kPanelColumns < int(p_.inputs));
+                                    source + 16 * int64_t(kept(rows[i])) + 128 * panel,
+                                    is_inside && rows[i] >= 0);
           }
         }
       });
@@ -111,14 +137,12 @@ class HopperProducer {
     commit_copies(), wait_for_copies();
   }
 
- private:
-  /// They keep memory busy while the kernel before ends. More would delay the first loads.
-  static constexpr int kPrefetchedSteps = Shape::kIs4Bit ? 1 : 4;
-
   /// The scales and zeros of 4-bit codes are aligned, and have one to an output.
   TK_DEVICE void copy_vectors(const Work& work) {
-    static_assert(Shape::kGroupBytes <= 16 * kWarpSize, "a lane has one vector of each group");
-    const int offset = 16 * lane_index();
+    // A lane has one vector of a group, and several groups share a copy where they fit.
+    constexpr int kAtOnce = 16 * kWarpSize / Shape::kGroupBytes;
+    constexpr int kGroupLanes = kWarpSize / kAtOnce;
+    const int offset = 16 * (lane_index() % kGroupLanes), own = lane_index() / kGroupLanes;
     const bool is_zero = Shape::kIsInt4 && offset >= Shape::kZerosAt;
     const int size = is_zero ? 1 : Shape::kScaleSize;
     const int row = is_zero ? offset - Shape::kZerosAt : offset / Shape::kScaleSize;
@@ -129,14 +153,15 @@ class HopperProducer {
     const bool exists = array && within < tiling_.half_rows && output < p_.outputs;
     const int bytes = min(int(p_.outputs) - output, 16 / size) * size;
     const char* source = array.address(work.expert, 0, output);
-    const int64_t group_stride = array.row_stride;
+    const int group_stride = array.row_stride;
     copy_to_each_stage([&](int step) {
 #pragma unroll
-      for (int g = 0; exists && g < Shape::kGroups; ++g) {
+      for (int i = 0; exists && i < Shape::kGroups; i += kAtOnce) {
+        const int g = i + own;
         const int group =
             min(step * Shape::kInputs + g * kChunkInputs >> plan_.group_log2, plan_.last_group);
         copy_async<16>(stage_.scales() + g * Shape::kGroupBytes + offset,
-                       source + group * group_stride, bytes);
+                       source + int64_t(group) * group_stride, bytes);
       }
     });
   }
@@ -186,12 +211,11 @@ class HopperProducer {
   /// `fill(step)` for each step of a work, once its stage is empty.
   template <class F>
   TK_DEVICE void each_stage(F fill) {
-#pragma unroll 1
-    for (int step = works_.first_step; step < works_.end_step; ++step, stage_.advance()) {
+    stage_.each(works_.steps, ways(), [&](int i) {
       stage_.await_empty();
-      fill(step);
+      fill(works_.first_step + i);
       __syncwarp();
-    }
+    });
   }
 
   /// The same, where each thread starts its part with `copy_async`.
@@ -212,6 +236,7 @@ class HopperProducer {
   const HopperPlan& plan_;
   const Tiling& tiling_;
   const Works works_;
+  const int warp_;
   Stage<Shape> stage_;
 };
 

@@ -36,8 +36,6 @@ __global__ void __launch_bounds__(kJoinThreads)
   outputs.store(token, values, second);
 }
 
-int element_size(DType dtype) { return kActivations.contains(dtype) ? float_size(dtype) : 1; }
-
 // Of the runs of an array whose elements lie `step` apart, and its runs `stride`.
 int alignment_of(const Matrices& array, int64_t step, int64_t stride, int size) {
   const uint64_t bits = uintptr_t(array.data) | array.expert_stride | stride | 16;

@@ -87,6 +87,7 @@ TK_DEVICE void store_sums(const MatmulParams& p, const Plan& plan, const Work& w
       int row = sums.first_row() + threadIdx.x % 32 / 4 + 8 * i;
       if (S::kTransposed && plan.is_interleaved) row = row / 2 + row % 2 * (S::kRows / 2);
       const int token = j / 2 * 8 % S::kPassTokens + threadIdx.x % 4 * 2 + j % 2;
+      if constexpr (S::kHasZeros) sum *= 1 / kInt4Unit<typename S::X>;
       store_shared(place(token, row), Array<float, 1>{{sum}});
     });
     __syncthreads();

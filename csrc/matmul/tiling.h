@@ -10,6 +10,11 @@
 
 namespace tvm_kernels::cuda {
 
+/// The rows that a half of a wide tile can have. Fewer than all may fill the last round better.
+constexpr int kWideHalfRows[] = {128, 112, 96};
+/// Which of them a product may use.
+enum class WideTiles { kNone, kFull, kAny };
+
 struct Tiling {
   /// The works that run together are a band of token tiles by a few tiles of weights, for L2's
   /// sake.
@@ -19,6 +24,7 @@ struct Tiling {
   bool is_folded;   ///< Both halves fit one slab.
   bool is_paired;   ///< Two blocks of a cluster have the same weights, and each loads a half.
   int tile_tokens;  ///< A power of two from 8 to 128.
+  int box_tokens;   ///< So many of them are loaded.
   int half_rows;    ///< Fewer than there is room for, where that gives more blocks a share.
   int half_pitch;   ///< The rows of a stage from one half to the next.
   int token_tiles;  ///< With routing, a bound.
@@ -31,7 +37,8 @@ struct Tiling {
   int cluster() const { return is_paired ? 2 : 1 << split_log2; }
   bool has_one_round() const { return token_tiles * output_tiles.value << split_log2 <= blocks; }
 
-  static Tiling of(const MatmulParams& p, const Device& device, int step_inputs, bool may_be_wide);
+  static Tiling of(const MatmulParams& p, const Device& device, int step_inputs,
+                   WideTiles wide_tiles);
 };
 
 }  // namespace tvm_kernels::cuda

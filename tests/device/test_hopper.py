@@ -19,6 +19,16 @@ def _hopper(request):
             pytest.skip("this GPU is not sm_90")
 
 
+def test_each_warpgroup_votes_alone(run_kernel):
+    source = """
+    __global__ void test(int* out) {
+      for (int voter = 0; voter <= 256; ++voter)
+        out[256 * voter + threadIdx.x] = warpgroup_any(threadIdx.x / 128, threadIdx.x == voter);
+    }"""
+    out = run_kernel("wgmma", source, ((257, 256), "int32"), block=256, oldest=90)
+    assert (out == (np.arange(257)[:, None] // 128 == np.arange(256) // 128)).all()
+
+
 def test_a_pipeline_hands_over_every_turn(run_kernel, rng):
     source = """
     __global__ void test(const float* in, float* out) {
@@ -154,9 +164,14 @@ def test_wgmma(run_kernel, dtype, keys, rng):
 
 @pytest.mark.parametrize(
     ("dtype", "name", "columns"),
-    [("int8", "int8", 8), ("float8_e4m3fn", "float8_e4m3", 32), ("bfloat16", "bfloat16", 16)],
+    [
+        ("int8", "int8", 8),
+        ("int8", "int8", 224),
+        ("float8_e4m3fn", "float8_e4m3", 32),
+        ("bfloat16", "bfloat16", 16),
+    ],
 )
-def test_narrow_wgmma(run_kernel, dtype, name, columns, rng):
+def test_wgmma_of_other_widths(run_kernel, dtype, name, columns, rng):
     """With 16 bits, the left factor is in registers, and meets the second half of the terms."""
     source = (
         f"using T = {name}; constexpr int N = {columns};"
@@ -183,11 +198,10 @@ def test_narrow_wgmma(run_kernel, dtype, name, columns, rng):
     __global__ void test(const T* a, const T* b, float* out) {
       __shared__ SharedTile<T, 64, 128> left;
       __shared__ SharedTile<T, N, 128> right;
-      for (int i = 0; i < 64; ++i) {
+      for (int i = 0; i < 64; ++i)
         store_shared(left.address(i, threadIdx.x), Array<T, 1>{{a[128 * i + threadIdx.x]}});
-        if (i >= N) continue;
+      for (int i = 0; i < N; ++i)
         store_shared(right.address(i, threadIdx.x), Array<T, 1>{{b[128 * i + threadIdx.x]}});
-      }
       publish_shared();
       __syncthreads();
       Tile<1, N / 8> sums{};
@@ -247,9 +261,13 @@ __global__ void test(const uint8* map_bytes, short* seen) {
   if (threadIdx.x == 0) {
     prefetch_box(map, Array<int, 2>{{0, 0}});
     arrived.arrive_expecting(sizeof tile);
-    load_box(tile.panel(0), map, Array<int, 2>{{0, -3}}, arrived);
+    load_box(tile.panel(0), map, Array<int, 2>{{0, 0}}, arrived);
+    arrived.wait(0);
+    arrived.arrive_expecting(sizeof tile);
+    load_box(tile.panel(0), map, Array<int, 2>{{0, -3}}, arrived, eviction_policy(true));
   }
-  arrived.wait(0);
+  __syncwarp();
+  arrived.wait(1);
   for (int i = threadIdx.x; i < 1024; i += 32)
     seen[i] = load_shared<short, 1>(tile.address(i / 64, i % 64))[0];
   if (threadIdx.x > 0) return;

@@ -85,6 +85,24 @@ def test_loads_and_copies_under_a_condition(run_kernel, size, rng):
     assert (out == [np.where(holds, data, 7), np.where(holds, data, 0)]).all()
 
 
+def test_copy_of_a_stream(run_kernel, rng):
+    source = """
+    #include <tvm_kernels/device/shared.cuh>
+    using Vector = Array<uint8, 16>;
+    __global__ void test(const Vector* in, Vector* out) {
+      __shared__ Vector staged[32];
+      const int i = threadIdx.x;
+      staged[i] = filled<Vector>(7);
+      stream_async_or_clear(shared_address(staged + i), in + i, i % 3 == 0);
+      commit_copies();
+      wait_for_copies();
+      out[i] = staged[i];
+    }"""
+    data = random_bytes(rng, 32, 16)
+    out = run_kernel("async_copy", source, data, ((32, 16), "uint8"))
+    assert (out == np.where(np.arange(32)[:, None] % 3 == 0, data, 0)).all()
+
+
 def test_copy_that_may_be_skipped(run_kernel, rng):
     source = """
     #include <tvm_kernels/device/shared.cuh>

@@ -87,6 +87,22 @@ def test_nothing_is_trusted_before_the_dependency_wait(
     assert_waits_for_each(get_host("torch-cuda"), sample.function, sample.arrays, layout)
 
 
+@pytest.mark.parametrize("between", ["rms_norm", "rope"])
+@pytest.mark.parametrize("name", ["linear", "decode_attention", "paged_attention", "add_rms_norm"])
+def test_the_wait_reaches_through_a_kernel_that_releases_early(get_host, nvrtc, name, between, rng):
+    """After a product, these two let the call start while the copy before them still runs."""
+    host, sample = get_host("torch-cuda"), Sample(name)
+    x, angles, weight = (host.put(normal(rng, s, "bfloat16")) for s in ((1, 64), 32, (64, 64)))
+
+    def function(*arrays):
+        tk.rms_norm(x) if between == "rms_norm" else tk.rope(x, angles, angles)
+        results = sample.function(*arrays)
+        tk.linear(x, weight)  # Our last launch before the next call's.
+        return results
+
+    assert_waits_for_each(host, function, sample.arrays)
+
+
 def test_rope_across_heads_waits_too(get_host, nvrtc, rng):
     def function(x, cos, sin, positions, weight):
         return tk.rope(x, cos, sin, positions=positions, norm_weight=weight)
@@ -159,15 +175,16 @@ def test_a_chain_of_dependent_launches_repeats(get_host, rng, pytestconfig):
     x, weight = (host.put(normal(rng, shape, "bfloat16")) for shape in ((2, 1024), 1024))
     k, v, table, lengths = map(host.put, paged(rng, [700, 90], 8, 128, "bfloat16"))
     slots, angles = table[:, 0] * 16, host.put(normal(rng, (2, 64), "float32"))
+    matrix = host.put(normal(rng, (1024, 1024), "bfloat16", scale=1 / 32))
 
     def chain(wait=lambda result: result):
         h = total = x
         for _ in range(6):
             h, total = wait(tk.add_rms_norm(h, total, weight))
-            heads = h.view(2, 8, 128)
+            heads = wait(tk.linear(h, matrix)).view(2, 8, 128)
             q, *_ = wait(tk.rope_append_kv(heads, heads, heads, angles, angles, None, k, v, slots))
             o = wait(tk.decode_attention(q, k, v, table, lengths))
-            h = wait(tk.gated_activation(o.view(2, -1), total))
+            h = wait(tk.linear(wait(tk.gated_activation(o.view(2, -1), total)), matrix))
         return h
 
     expected = chain(lambda result: (host.torch.cuda.synchronize(), result)[1])

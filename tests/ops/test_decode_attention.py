@@ -112,6 +112,27 @@ def test_options_combine_over_many_rows(get_host, dtype, round_, rng):
         verify(host, tk.decode_attention, *args, array_layout=layout, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 300])
+def test_many_rows_of_8_bits_keep_their_own_ranges(get_host, batch, rng):
+    """Each row has its own magnitude, so their logits rise at different tiles, or fall. In the
+    larger batch no sequence is cut."""
+    k, v, _, lengths = paged(rng, [700], 1, 128, "float8_e4m3fn", page_size=None)
+    k[0, :700] = (np.linspace(-4, 4, 700)[:, None, None] + wide(k[0, :700]) / 8).astype(k.dtype)
+    q = normal(rng, (1, 64, 128), "bfloat16", mean=2)
+    q = (
+        wide(q)
+        * (-np.r_[1e-30, 1e-9, np.geomspace(1e21, 4e24, 62)] * (-1) ** np.arange(64))[:, None]
+    ).astype(q.dtype)
+    table = np.zeros((1, 1), np.int32)
+    expected = _reference.decode_attention(q, k, v, table, lengths, scale=1e-24)
+    q, table, lengths = (array.repeat(batch, axis=0) for array in (q, table, lengths))
+    for o in call(
+        get_host("torch-cuda"), tk.decode_attention, q, k, v, table, lengths, scale=1e-24
+    )[::99]:
+        expected.check(o[None])
+
+
 @pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize("lengths", [[20000], [40] * 63 + [9000], [0, 3000, 1, 0, 5000] * 3])
 def test_long_and_uneven_batches(backend, lengths, batch_invariant, rng):
@@ -353,10 +374,17 @@ BAD_SEQUENCES = {
 
 
 @pytest.mark.parametrize("fault", BAD_SEQUENCES)
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("dtype", "stored", "heads", "size"),
+    [
+        ("float16", "float16", 4, 64),
+        ("float32", "float32", 4, 64),
+        ("float16", "float8_e4m3fn", 40, 128),
+    ],
+)
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_bad_sequence(backend, fault, dtype, is_wide, rng):
-    q, cache = normal(rng, (3, 2, 4, 64), dtype), paged(rng, [80, 900, 33], dtype=dtype)
+def test_bad_sequence(backend, fault, dtype, stored, heads, size, is_wide, rng):
+    q, cache = normal(rng, (3, 2, heads, size), dtype), paged(rng, [80, 900, 33], 2, size, stored)
     k, v, table, lengths = with_wide_table(cache) if is_wide else cache
     indices = {"page_table": table, "seq_lens": lengths, "q_lens": np.full(3, 2)}
     expected = _reference.decode_attention(q, k, v, **indices)

@@ -5,7 +5,17 @@ import re
 import numpy as np
 import pytest
 from factors import HOPPER, each_of
-from harness import ACTIVATIONS, assert_same_bits, explain, full, has_wgmma, normal, pick, verify
+from harness import (
+    ACTIVATIONS,
+    assert_same_bits,
+    call,
+    explain,
+    full,
+    has_wgmma,
+    normal,
+    pick,
+    verify,
+)
 from weights import from_state, random_state
 
 import tvm_kernels as tk
@@ -59,12 +69,34 @@ def test_each_narrow_tile_gives_a_row_the_same_bits(host, factors, share, inputs
 
 
 @each_of(HOPPER)
-def test_tiles_of_128_tokens(host, factors, rng):
-    for tokens, outputs, inputs in ((100, 256, 2192), (200, 2304, 1040), (300, 5891, 272)):
-        x, weight, options = draw(rng, factors, tokens, outputs, inputs)
-        assert run(host, factors, tk.linear, x, weight, **options)[1] == "128x128"
-        halves = weight[: outputs // 2], weight[outputs // 2 : outputs // 2 * 2]
-        assert run(host, factors, tk.gated_linear, x, *halves, **options)[1] == "128x128"
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "tile", "is_split"),
+    [
+        (100, 256, 2192, "128x64", True),
+        (300, 5891, 272, "128x64", False),
+        (300, 256, 8208, "128x128", True),
+        (67, 2304, 14000, "128x128", True),
+        (200, 2304, 1040, "128x128", False),
+        (200, 8400, 400, "128x128", False),
+        (1000, 4003, 272, "128x128", False),
+        (30000, 14, 1040, "128x128", False),
+    ],
+)
+def test_narrow_tiles_of_many_tokens(host, factors, tokens, outputs, inputs, tile, is_split, rng):
+    """Each tile, folded and not. The last two take several rounds, of an odd number of steps.
+
+    Tiles of tokens can overlap, so all must give a row one result.
+    """
+    outputs = outputs * multiprocessors(host) // 132
+    x, weight, options = draw(rng, factors, tokens, outputs, inputs)
+    halves = weight[: outputs // 2], weight[outputs // 2 : outputs // 2 * 2]
+    options["out_dtype"] = pick(rng, "bfloat16", "float32")
+    for op, weights in ((tk.linear, [weight]), (tk.gated_linear, halves)):
+        y, ran, cluster = run(host, factors, op, x, *weights, **options)
+        assert (ran, cluster > 1) == (tile, is_split)
+        order = rng.permutation(tokens)
+        scale = {"x_scale": options["x_scale"][order]} if "x_scale" in options else {}
+        assert_same_bits(call(host, op, x[order], *weights, **options | scale), y[order])
 
 
 @each_of(f for f in HOPPER if f.name.startswith("plain") or "groups" not in f.name)
@@ -81,6 +113,44 @@ def test_wide_tiles(host, factors, tokens, blocks_a_tile, cluster, rng):
     for op, args, dtype in calls:
         ran = run(host, factors, op, x, *args, **options, out_dtype=dtype)
         assert ran[1:] == ("256x128", cluster)
+
+
+@each_of(f for f in HOPPER if f.name == "plain")
+@pytest.mark.parametrize("rows", [192, 224])
+def test_lower_wide_tiles_fill_one_round(host, factors, rows, rng):
+    outputs = multiprocessors(host) // 2 * rows - 48
+    x, weight, options = draw(rng, factors, 200, outputs, 400)
+    halves = weight[: outputs // 2], weight[outputs // 2 :]
+    for op, args in (
+        (tk.linear, [weight, normal(rng, outputs, "float16")]),
+        (tk.gated_linear, halves),
+    ):
+        assert f"256x128>, {rows} rows a tile" in explain(host, op, x, *args, **options)
+        for dtype in ("bfloat16", "float32"):
+            verify(host, op, x, *args, **options, out_dtype=dtype)
+
+
+def test_mxfp4_scales_on_both_sides_of_one_give_the_same_bits(host, rng):
+    """A warp with few tokens takes a shorter way where all its scales are at most 1."""
+    state = random_state(rng, "mxfp4", (256, 1024))
+    is_large = rng.random(state["scales"].shape) < 0.01
+    state["scales"][is_large] = rng.integers(128, 140, is_large.sum())
+    x, weight = normal(rng, (64, 1024), "bfloat16"), from_state(state)
+    whole = verify(host, tk.linear, x, weight, out_dtype="float32")
+    for tokens in (3, 16):
+        y = verify(host, tk.linear, x[:tokens], weight, out_dtype="float32")
+        assert_same_bits(y, whole[:tokens])
+
+
+@pytest.mark.parametrize("stride", [0, 8])
+def test_rows_of_weights_that_overlap(host, stride, rng):
+    x, memory = normal(rng, (5, 256), "bfloat16"), normal(rng, 2048, "bfloat16")
+    args = host.put(x), host.put(memory).as_strided((40, 256), (stride, 1))
+    assert "wgmma" in tk.explain(tk.linear, *args)
+    weight = np.lib.stride_tricks.as_strided(memory, (40, 256), (2 * stride, 2))
+    expected = x.astype(np.float64) @ weight.astype(np.float64).T
+    y = host.get(tk.linear(*args, out_dtype="float32"))
+    np.testing.assert_allclose(y, expected, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

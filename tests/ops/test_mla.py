@@ -24,15 +24,20 @@ def test_matrix(host_and_layout, dtype, rng):
     )
 
 
-def random_call(rng, dtype):
+def random_call(rng, dtype, is_narrow=False):
     batch, drafts = pick(rng, 1, 3, 6), pick(rng, 1, 1, 2, 3)
     heads = pick(rng, 1, 5, 16, 16, 40, 128 // drafts, 128)
+    if is_narrow:
+        batch, heads = pick(rng, 4, 9), pick(rng, 1, 5, 16 // drafts, 16 // drafts)
     size, value_dim = pick(
         rng, *[(576, 512)] * 6, (576, 576), (568, 264), (520, 8), (320, 256), (288, 256), (72, 64)
     )
     longest = [40, 200, 600 if heads < 64 else 300]
     lengths = [pick(rng, 0, drafts, *rng.integers(drafts, longest)) for _ in range(batch)]
-    stored, page_size = pick(rng, dtype, FLOAT8), pick(rng, None, 1, 5, 16, 24, 64, 64, 128)
+    stored, page_size = (
+        FLOAT8 if is_narrow else pick(rng, dtype, FLOAT8),
+        pick(rng, None, 1, 5, 16, 24, 64, 64, 128),
+    )
     cache, table, lengths = latent(rng, lengths, size, stored, page_size)
     index = pick(rng, np.int32, np.int64)
     if table is not None:
@@ -59,6 +64,17 @@ def test_options_combine(backend, dtype, round_, rng):
         verify(backend, tk.mla_decode, *args, array_layout=layout, **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_options_combine_over_few_rows_of_float8(get_host, dtype, rng):
+    """On Hopper most of these calls have a kernel of their own."""
+    host = get_host("torch-cuda")
+    for _ in range(25):
+        args, options = random_call(rng, dtype, is_narrow=True)
+        layout = pick(rng, "contiguous", *host.layouts)
+        verify(host, tk.mla_decode, *args, array_layout=layout, **options)
+
+
 @pytest.mark.parametrize("stored", ["bfloat16", FLOAT8])
 @pytest.mark.parametrize(
     ("kinds", "batch", "heads"),
@@ -76,23 +92,29 @@ def test_long_and_uneven_batches(backend, stored, kinds, batch, heads, rng):
     _reference.Expected(expected.value[order], "bfloat16", expected.slack[order]).check(o)
 
 
-@pytest.mark.parametrize("dtype", ACTIVATIONS)
-def test_logits_that_keep_rising(backend, dtype, rng):
+@pytest.mark.parametrize(
+    ("dtype", "stored"), [*zip(ACTIVATIONS, ACTIVATIONS, strict=True), ("bfloat16", FLOAT8)]
+)
+def test_logits_that_keep_rising(backend, dtype, stored, rng):
     """So many sequences that none is cut, and each rescales its own sums."""
-    cache, _, lengths = latent(rng, [400], dtype=dtype, page_size=None)
+    cache, _, lengths = latent(rng, [400], dtype=stored, page_size=None)
     cache[0, :400] = (np.linspace(-1, 1, 400)[:, None] + wide(cache[0, :400]) / 8).astype(
         cache.dtype
     )
     q, table = normal(rng, (1, 2, 576), dtype, mean=2), np.zeros((1, 1), np.int32)
     expected = _reference.mla_decode(q, cache, table, lengths, scale=SCALE)
-    many = [array.repeat(132, axis=0) for array in (q, table, lengths)]
+    many = [array.repeat(264, axis=0) for array in (q, table, lengths)]
     for o in call(backend, tk.mla_decode, many[0], cache, *many[1:], scale=SCALE)[::60]:
         expected.check(o[None])
 
 
 @pytest.mark.parametrize("magnitude", [1e-20, 1e20])
-def test_bfloat16_queries_keep_their_range_over_a_float8_cache(backend, magnitude, rng):
-    q, cache = normal(rng, (1, 16, 576), "bfloat16", magnitude), latent(rng, [90], dtype=FLOAT8)
+@pytest.mark.parametrize("batch", [1, 4])
+def test_bfloat16_queries_keep_their_range_over_a_float8_cache(backend, magnitude, batch, rng):
+    q, cache = (
+        normal(rng, (batch, 16, 576), "bfloat16", magnitude),
+        latent(rng, [90] * batch, dtype=FLOAT8),
+    )
     verify(backend, tk.mla_decode, q, *cache, scale=SCALE / magnitude, return_lse=True)
 
 

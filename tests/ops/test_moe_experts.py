@@ -119,6 +119,20 @@ def test_views_of_a_fused_weight(backend, is_interleaved, is_transposed, tokens,
     expected.check(call(backend, tk.moe_experts, x, *views, weights, ids))
 
 
+@pytest.mark.parametrize("view", ["one expert", "one row", "experts inside", "one token"])
+def test_arrays_that_repeat_or_interleave(torch_host, view, rng):
+    x, *weights, factors, ids = map(torch_host.put, small_call(rng, tokens=20))
+    change = {
+        "one expert": lambda w: w[:1].expand_as(w),
+        "one row": lambda w: w[:, :1].expand_as(w),
+        "experts inside": lambda w: w.transpose(0, 1).contiguous().transpose(0, 1),
+        "one token": lambda w: w,
+    }[view]
+    args = x[:1].expand_as(x) if view == "one token" else x, *map(change, weights), factors, ids
+    expected = _reference.moe_experts(*(torch_host.get(array.contiguous()) for array in args))
+    _reference.check(torch_host.get(tk.moe_experts(*args)), expected)
+
+
 def test_empty_tiny_and_padded_groups_in_poisoned_scratch(backend, rng):
     ids = rng.permutation(np.repeat(np.int32([1, 2, 3, -1]), [1, 33, 8, 6])).reshape(24, 2)
     *args, weights, _ = small_call(rng, tokens=24)

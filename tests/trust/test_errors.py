@@ -130,6 +130,7 @@ BAD = [
         ValueError,
         "static_scale and scale_ub",
     ),
+    ("quantize", {"group_size": 2**64}, TypeError, "group_size is .* 64 bits"),
     ("quantize", {"x": ones()}, ValueError, r"x has shape \[\]"),
     ("quantize", {"x": ones(2, 64, dtype="int8")}, TypeError, "x has dtype int8"),
     ("quantize", {"group_size": 0}, ValueError, "group_size is 0, expected 32"),

@@ -299,7 +299,7 @@ def test_decode_kernels_for_many_rows(get_host, stored, size, rng):
     expected = verify(host, tk.decode_attention, *arrays, **options)
     ran = explain(host, tk.decode_attention, *arrays, **options)
     assert (f" wgmma<{stored}, {size}>, grid" in ran) == has_wgmma()
-    assert "wgmma" not in explain(host, tk.decode_attention, *arrays, batch_invariant=True)
+    assert " tensor_core<" in explain(host, tk.decode_attention, *arrays, batch_invariant=True)
     wider = np.concatenate([v, v[..., : 8 // v.itemsize]], axis=-1)
     views = {"8-byte": host.put(wider)[..., :size], "unaligned": host.put(v, "misaligned")}
     for copies, view in views.items():
@@ -311,11 +311,12 @@ def test_decode_kernels_for_many_rows(get_host, stored, size, rng):
 @pytest.mark.parametrize("stored", ["float16", "bfloat16", "float8_e4m3fn"])
 @pytest.mark.parametrize("heads", [16, 128])
 def test_latent_kernels(reach, stored, heads, rng):
-    q = normal(rng, (3, heads, 576), "float16" if stored == "float16" else "bfloat16")
-    cache = latent(rng, [2, 0, 700], dtype=stored)
+    q = normal(rng, (4, heads, 576), "float16" if stored == "float16" else "bfloat16")
+    cache = latent(rng, [2, 0, 700, 130], dtype=stored)
     main, merge = reach(tk.mla_decode, q, *cache, scale=0.07, return_lse=True)
-    is_wgmma = has_wgmma() and (heads > 16 or stored != "float8_e4m3fn")
-    assert main.startswith(f"{'wgmma' if is_wgmma else 'tensor_core'}<{stored}, 576")
+    is_group = heads == 16 and stored == "float8_e4m3fn"
+    kernel = "tensor_core" if not has_wgmma() else "group" if is_group else "wgmma"
+    assert main.startswith(f"{kernel}<{stored}, 576")
     assert merge == "merge"
     wide_values = reach(tk.mla_decode, q[:, :2], *cache, scale=0.07, value_dim=576)
     assert wide_values == ["float32<latent>", "merge"]

@@ -1,6 +1,7 @@
 """The cases of linear layers: the four products of a layer of Llama-3-8B, one after the other."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,9 @@ from .case import OURS, Call, Case, Contender, Inputs, Parts, Target, random
 FLOAT8 = "float8_e4m3fn"
 SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 ROWS = (1, 8, 16, 32, 64, 128, 256, 4096)
+#: Products that are timed alone, at row counts that fit no tile.
+_SINGLE_SHAPES = ((1024, 4096), (2048, 2048), (6144, 2048), (2048, 8192), *SHAPES)
+_ODD_ROWS = (65, 100, 130, 200, 300, 450, 600, 800, 1000)
 
 #: Marlin must be built from source. These are its times on an H100, over that card's read ceiling.
 _MARLIN = {32: 95.2 / 38.7, 64: 133 / 38.7, 128: 183 / 38.7, 256: 326 / 38.7}
@@ -195,6 +199,9 @@ def cases() -> Iterator[Case]:
     gated = functools.partial(make_case, peers=apart, shapes=SHAPES[2:3], is_gated=True)
     for rows in (1, 16, 256, 4096):
         yield gated("gated linear", f"{rows} rows", Kind(), rows, Target("peers", 1))
+    single = functools.partial(make_case, "single product", peers={"cuBLAS": dense})
+    for (n, k), rows in itertools.product(_SINGLE_SHAPES, _ODD_ROWS):
+        yield single(f"{rows} rows by {n} x {k}", Kind(), rows, shapes=((n, k),))
     yield from map(_host_case, ("bfloat16", "int4"))
     on_cpu = functools.partial(make_case, "cpu", peers={"F.linear": dense}, device="cpu")
     yield on_cpu("linear, bfloat16, 1 row", Kind(), 1, Target("peers", 1))

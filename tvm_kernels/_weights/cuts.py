@@ -39,7 +39,7 @@ def _per_axis(index: Any, rank: int) -> list:
 
 def _check_slice(key: slice) -> None:
     try:
-        key.indices(0)
+        range(1)[key]  # PyTorch 2.11 cannot compile `key.indices`.
     except (TypeError, ValueError) as error:
         raise type(error)(f"QuantizedWeight: an index is {key!r}: {error}") from None
 

@@ -81,20 +81,15 @@ void locate(const Params& p, int sequence, int first, int end, KeyTile& tile) {
 
 // `output` is readable up to a whole vector.
 void store_final(const Params& p, int sequence, int head, int row, const float* output, float lse) {
-  float factor = p.kv.v.scale_of(head) * p.inverse_out_scale;
-  lse *= kLn2;
-  if (p.sinks && lse != -INFINITY) {
-    const float sink = Strided{1}.load(p.sinks, p.query_head(head, row))[0];
-    const WithSink joined(lse, sink, exp2f, [](float x) { return 1 / x; });
-    factor *= joined.keys_share, lse = joined.lse;
-  }
+  RowResult result{p.kv.v.scale_of(head) * p.inverse_out_scale, lse * kLn2};
+  if (p.sinks) result.join_sink(Strided{1}.load(p.sinks, p.query_head(head, row))[0]);
   const Row out = p.row_of(p.out, sequence, head, row);
   each_vector(Strided{}, 0, p.value_size(), [&](auto access, int64_t column) {
-    const Floats values = read<Floats>(output + column) * factor;
+    const Floats values = read<Floats>(output + column) * result.factor;
     out.dtype == DType::kFloat8E4M3 ? access.store_as(Float8E4M3{}, out, column, values)
                                     : access.store(out, column, values);
   });
-  if (p.lse) store_scalar(p.row_of(p.lse, sequence, head, row).data, lse);
+  if (p.lse) store_scalar(p.row_of(p.lse, sequence, head, row).data, result.lse);
 }
 
 template <int kRows>

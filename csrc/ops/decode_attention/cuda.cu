@@ -65,7 +65,11 @@ const char* name_of_copies(const RingPlan& plan) {
   }
 }
 
-TensorCoreKernel select_kernel(DType dtype, int head_size, int row_tiles) {
+TensorCoreKernel select_kernel(DType dtype, const RingShape& ring) {
+  const int head_size = ring.head_size, row_tiles = ring.row_tiles;
+  if constexpr (kHasSm90Code) {
+    if (ring.is_group) return select_group_kernel();
+  }
   switch (dtype) {
     case DType::kFloat16:
       return select_tensor_core_kernel<float16>(head_size, row_tiles);
@@ -78,10 +82,9 @@ TensorCoreKernel select_kernel(DType dtype, int head_size, int row_tiles) {
   }
 }
 
-void run_tensor_core(const Params& p, const Launcher& launcher) {
-  const RingShape ring(p);
+void run_tensor_core(const Params& p, const RingShape& ring, const Launcher& launcher) {
   const Grid grid = plan_grid(p, ring, launcher.device());
-  const bool guesses = launcher.device().has_dependent_launch() && GuessedLengths::suit(p);
+  const bool guesses = launcher.device().has_dependent_launch();
   const int first_tiles = grid.schedule.cut == Cut::kNever ? kWholeTiles : 1;
   const TensorCorePlan plan{.schedule = grid.schedule,
                             .ring = plan_ring(p),
@@ -89,7 +92,7 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                             .units = Divisor::of(ring.units),
                             .units_per_head = Divisor::of(ring.units_per_head),
                             .guessed_keys = guesses ? first_tiles * ring.tile_tokens : 0,
-                            .has_aligned_queries = p.q.is_aligned(4)};
+                            .has_aligned_queries = p.q.is_aligned(ring.is_group ? 16 : 4)};
   const LaunchShape shape{.blocks = grid.blocks,
                           .threads_x = kWarpSize,
                           .threads_y = ring.warps,
@@ -97,45 +100,49 @@ void run_tensor_core(const Params& p, const Launcher& launcher) {
                           .shared_bytes = ring.bytes * grid.rings + grid.inbox_bytes,
                           .threads_z = grid.rings};
   const auto variant = [&] {
-    return concat("tensor_core<", name_of(p.kv.dtype), ", ", ring.head_size, ", ",
-                  8 * ring.row_tiles, " rows>, ", name_of_copies(plan.ring), ", teams of ",
-                  shape.cluster << grid.team.rings_log2);
+    return concat(ring.is_group ? "group<" : "tensor_core<", name_of(p.kv.dtype), ", ",
+                  ring.head_size, ", ", 8 * ring.row_tiles, " rows>, ", name_of_copies(plan.ring),
+                  ", teams of ", shape.cluster << grid.team.rings_log2);
   };
-  launcher.launch(select_kernel(p.kv.dtype, ring.head_size, ring.row_tiles), shape, variant, p,
-                  plan);
+  launcher.launch(select_kernel(p.kv.dtype, ring), shape, variant, p, plan);
   launch_merge(p, plan.schedule, launcher);
 }
 
-bool needs_float32(const Params& p) {
-  return p.q.dtype == DType::kFloat32 || p.value_size() > kMaxHeadSize;
-}
+enum class Kernel { kFloat32, kRings, kGroups, kWorkers };
 
 // The layout has no say, as it may not change the bits.
-bool suits_wgmma(const Params& p, const Device& device) {
-  if (!device.has_wgmma() || p.batch_invariant || p.q_offsets) return false;
+Kernel choose_kernel(const Params& p, const Device& device) {
+  if (p.q.dtype == DType::kFloat32 || p.value_size() > kMaxHeadSize) return Kernel::kFloat32;
+  if (!device.has_wgmma() || p.batch_invariant || p.packed_rows) return Kernel::kRings;
+  if (is_latent_size(padded_head_size(p))) {
+    if (p.rows > 16 || p.kv.element_size == 2) return Kernel::kWorkers;
+    // Groups would leave a few sequences in twice as many parts as teams of rings do.
+    return p.batch >= 4 ? Kernel::kGroups : Kernel::kRings;
+  }
   // With more rows, several warps of a ring would each read and widen every tile.
-  if (is_latent_size(padded_head_size(p))) return p.kv.element_size == 2 || p.rows > 16;
-  return p.rows > 32;
+  return p.rows > 32 ? Kernel::kWorkers : Kernel::kRings;
 }
 
 }  // namespace
 
 template <>
 void run(const Params& p, const Launcher& launcher) {
-  if (needs_float32(p)) return run_float32(p, launcher);
+  const Kernel kernel = choose_kernel(p, launcher.device());
+  if (kernel == Kernel::kFloat32) return run_float32(p, launcher);
   if constexpr (kHasSm90Code) {
-    if (suits_wgmma(p, launcher.device())) return run_hopper(p, launcher);
+    if (kernel == Kernel::kWorkers) return run_hopper(p, launcher);
   }
-  run_tensor_core(p, launcher);
+  run_tensor_core(p, RingShape(p, kernel == Kernel::kGroups), launcher);
 }
 
 template <>
 bool uses_scratch(const Params& p, const Device& device) {
-  if (needs_float32(p)) return plan_float32(p, device).merges;
+  const Kernel kernel = choose_kernel(p, device);
+  if (kernel == Kernel::kFloat32) return plan_float32(p, device).merges;
   if constexpr (kHasSm90Code) {
-    if (suits_wgmma(p, device)) return plan_hopper(p, device).schedule.merges;
+    if (kernel == Kernel::kWorkers) return plan_hopper(p, device).schedule.merges;
   }
-  return plan_grid(p, RingShape(p), device).schedule.merges;
+  return plan_grid(p, RingShape(p, kernel == Kernel::kGroups), device).schedule.merges;
 }
 
 }  // namespace tvm_kernels::cuda

@@ -3,7 +3,6 @@
 #include "attention/merge.cuh"
 #include "ops/decode_attention/hopper_attender.cuh"
 #include "ops/decode_attention/hopper_loader.cuh"
-#include "ops/decode_attention/prefetch.cuh"
 
 namespace tvm_kernels::cuda {
 namespace {
@@ -20,12 +19,12 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarpSize, 1)
   if (warp.group == 0 && warp.index == 0 && threadIdx.x == 0)
     warp.signals().init(p.kv.element_size == 1);
   __syncthreads();
-  wait_for_previous_kernel();
-  release_next_kernel();
   // With more than two warpgroups, the loaders give registers to the attenders.
   constexpr bool kIsCrowded = Shape::kWarps > 8;
   if (warp.group < Shape::kAttenders) {
     if constexpr (kIsCrowded) raise_registers<Shape::kWorkers == 2 ? 168 : 224>();
+    wait_for_previous_kernel();
+    release_next_kernel();
     HopperAttender<Shape>(warp).run();
   } else {
     if constexpr (kIsCrowded) lower_registers<Shape::kWorkers == 2 ? 88 : 56>();
@@ -79,9 +78,7 @@ Plan plan_hopper(const Params& p, const Device& device) {
       std::max(device.multiprocessors * Plan::workers_per_block(padded_head_size(p)) / units, 1),
       p.batch);
   SchedulePlan schedule = SchedulePlan::of(p, shares, Plan::kKeys, 0);
-  // A piece's queries and results take about as long as two tiles. Where sequences are too few to
-  // crowd a share, a gap would only make the shares longer.
-  if (schedule.gap > 0) schedule.gap = 8 * p.batch > shares ? 2 : 0;
+  schedule.narrow_gaps(p);
   return {.schedule = schedule,
           .units = Divisor::of(units),
           .units_per_head = Divisor::of(units_per_head),
@@ -94,9 +91,7 @@ void run_hopper(const Params& p, const Launcher& launcher) {
   const Plan plan = plan_hopper(p, launcher.device());
   p.kv.dtype == DType::kBFloat16 ? launch<bfloat16>(p, plan, launcher)
                                  : launch<float16>(p, plan, launcher);
-  // This kernel leaves the merge no room beside it, so that may as well fill the device.
-  constexpr int kMergeBlocksPerMultiprocessor = 8;
-  launch_merge(p, plan.schedule, launcher, kMergeBlocksPerMultiprocessor);
+  launch_merge(p, plan.schedule, launcher, Room::kNone);
 }
 
 }  // namespace tvm_kernels::cuda

@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kFloat32Warps* kWarpSize)
   wait_for_previous_kernel();
   release_next_kernel();
 
-  Schedule schedule(p, plan, blockIdx.x / share_blocks, sums);
+  Schedule schedule(p, plan, blockIdx.x / share_blocks);
+  schedule.find(sums);
   if (head >= p.kv.heads) return;
   for (Piece piece; schedule.next(piece);) {
     const Sequence& s = piece.sequence;

@@ -18,11 +18,12 @@ struct RingShape {
   int head_size, value_size;  ///< Padded.
   int tile_tokens, row_tiles, rows, warps, bytes;
   int units_per_head, units;
+  bool is_group;
 
-  explicit RingShape(const AttentionParams& p) {
+  RingShape(const AttentionParams& p, bool is_group) : is_group(is_group) {
     head_size = padded_head_size(p), value_size = value_size_of(head_size);
     const int row_bytes = padded_row_bytes(head_size * p.kv.element_size);
-    tile_tokens = cuda::tile_tokens(row_bytes);
+    tile_tokens = cuda::tile_tokens(row_bytes, is_group);
     // Rows go to warps that share a ring, 8 to each, or 16 where that keeps them to one ring.
     const bool is_latent = is_latent_size(head_size);
     row_tiles = is_latent || (p.rows > 16 && head_size <= 256) ? 2 : 1;
@@ -33,8 +34,9 @@ struct RingShape {
     rows = warps * row_tiles * 8;
     if (is_latent) warps = kMaxRingWarps;
     const int staged_bytes = rows * staged_row_floats(value_size) * sizeof(float);
-    const int part_bytes = stages_of(head_size) * tile_tokens * row_bytes;
-    bytes = std::max(part_bytes + (is_latent ? kScoreSumBytes : part_bytes),
+    const int stage_bytes = (is_latent ? 1 : 2) * tile_tokens * row_bytes;
+    const int other_bytes = is_group ? kGroupBytes : is_latent ? kScoreSumBytes : 0;
+    bytes = std::max(stages_of(head_size, is_group) * stage_bytes + other_bytes,
                      round_up(staged_bytes, 128));
   }
 
@@ -54,7 +56,7 @@ constexpr int kWholeTiles = 4;
 /// cannot balance a batch, so it is for tables so narrow that no ring gets more than kWholeTiles.
 inline std::optional<Grid> plan_whole_sequences(const AttentionParams& p, const RingShape& ring,
                                                 const Device& device) {
-  if (p.batch_invariant) return {};
+  if (p.batch_invariant || ring.is_group) return {};
   const int64_t teams = int64_t(p.batch) * ring.units;
   const int tiles = ceil_div(p.capacity, ring.tile_tokens);
   for (int blocks_log2 = Device::kMaxClusterLog2; blocks_log2 >= 0; --blocks_log2) {
@@ -67,7 +69,8 @@ inline std::optional<Grid> plan_whole_sequences(const AttentionParams& p, const 
     if (tiles > kWholeTiles << (rings_log2 + blocks_log2)) break;
     return Grid{.schedule = {.shares = Divisor::of(p.batch),
                              .tile_log2 = floor_log2(ring.tile_tokens),
-                             .cut = Cut::kNever},
+                             .cut = Cut::kNever,
+                             .guesses = FewLengths::suit(p)},
                 .team = {rings_log2, blocks_log2, ring.bytes},
                 .blocks = int(teams << blocks_log2),
                 .rings = 1 << rings_log2,
@@ -87,7 +90,7 @@ inline Grid plan_shares(const AttentionParams& p, const RingShape& ring, const D
     return int64_t(p.batch) * ring.units <= pieces * teams && teams % ring.units <= teams / 8 &&
            p.capacity >= 2 * ring.tile_tokens << log2;
   };
-  int rings_log2 = floor_log2(most_rings);
+  int rings_log2 = ring.is_group ? 0 : floor_log2(most_rings);  // A group is a team of its own.
   if (p.batch_invariant) {
     // A team's size changes the bits, so it cannot follow the batch. Smaller teams would leave more
     // partial results, and a larger one would have its multiprocessor idle between pieces.
@@ -96,7 +99,8 @@ inline Grid plan_shares(const AttentionParams& p, const RingShape& ring, const D
     while (rings_log2 > 0 && !suits(rings_log2)) --rings_log2;
   }
   const int shares = align_shares(std::max(teams_of(rings_log2) / ring.units, 1), p.batch);
-  const SchedulePlan schedule = SchedulePlan::of(p, shares, ring.tile_tokens, rings_log2);
+  SchedulePlan schedule = SchedulePlan::of(p, shares, ring.tile_tokens, rings_log2);
+  if (ring.is_group) schedule.narrow_gaps(p);
   const int teams = schedule.shares.value * ring.units;
   const int per_block = std::min(ceil_div(teams, device.multiprocessors), most_rings >> rings_log2);
   return {.schedule = schedule,

@@ -14,7 +14,7 @@ class HopperAttender {
 
   /// A piece's queries arrive while the results of the one before are stored.
   TK_DEVICE void run() {
-    RowTarget target;
+    RowTargets target;
     bool is_part;
     for (uint32 number = 0;; ++number) {
       signals_.posted.wait(number);
@@ -37,7 +37,7 @@ class HopperAttender {
   static constexpr int kKeys = HopperDecodePlan::kKeys, kValueRing = Shape::kRings - 1;
   static constexpr int kChannels = Shape::kValueSize / Shape::kAttenders;
   static constexpr bool kTakesTurns = Shape::kAttenders == 2;
-  using Fragments = Array<FragmentA, kKeys / 16>;
+  using Fragments = typename Softmax::Fragments;
   using Values = SharedTile<T, kKeys, kChannels>;
 
   TK_DEVICE void sync() const { sync_warps(1 + w_.worker, 4 * Shape::kAttenders); }
@@ -58,13 +58,15 @@ class HopperAttender {
     wait_for_copies();
     if (kSame<T, float16> && w_.p.q.dtype == DType::kBFloat16) {
       sync();
+      QueryUnit own[2];
 #pragma unroll
-      for (int i = 0; i < 2; ++i) units[i] = unit_of_query(16 * w_.index + Scores::row(i));
+      for (int i = 0; i < 2; ++i)
+        own[i] = unit_of_query(16 * w_.index + Scores::row(i)), units[i] = own[i].value();
       sync();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (i % Shape::kAttenders == w_.group)
-          convert_query(16 * w_.index + Scores::row(i), units[i]);
+          convert_query(16 * w_.index + Scores::row(i), own[i]);
       }
     }
     publish_shared();
@@ -82,24 +84,22 @@ class HopperAttender {
     }
   }
 
-  // The power of two that brings a query into the range of float16, in which it is then exact.
-  TK_DEVICE float unit_of_query(int row) const {
+  TK_DEVICE QueryUnit unit_of_query(int row) const {
     float largest = 0;
     each_chunk(row, [&](uint32, const Array<float, 8>& values) {
-      largest = Max{}(largest, fold(map(values, [](float v) { return fabsf(v); }), Max{}));
+      largest = Max{}(largest, largest_magnitude(values));
     });
-    return __int_as_float((max(__float_as_int(warp_max(largest, 4)) >> 23, 32) - 14) << 23);
+    return QueryUnit::of(warp_max(largest, 4));
   }
 
-  TK_DEVICE void convert_query(int row, float unit) const {
-    const float inverse = __int_as_float((254 << 23) - __float_as_int(unit));
+  TK_DEVICE void convert_query(int row, QueryUnit unit) const {
     each_chunk(row, [&](uint32 address, const Array<float, 8>& values) {
-      store_shared(address, cast<float16>(values * inverse));
+      store_shared(address, cast<float16>(values * unit.inverse()));
     });
   }
 
   // Keeps the stage of the last values, for `store`.
-  TK_DEVICE RowTarget attend(const Piece& piece, int begin, int end) {
+  TK_DEVICE RowTargets attend(const Piece& piece, int begin, int end) {
     Softmax softmax(w_, piece.sequence, await_queries());
     bool is_own = !kTakesTurns || w_.group == 0;
 #pragma unroll 1
@@ -110,8 +110,7 @@ class HopperAttender {
       if (is_own) {
         Scores scores;
         multiply_keys(scores, turn_);
-        correction = softmax.weigh(scores, key);
-        fragments = as_left_factor<T>(scores);
+        correction = softmax.weigh(scores, key, key == begin, fragments);
         if constexpr (kTakesTurns) send(fragments, softmax);
       } else if constexpr (kTakesTurns) {
         correction = receive(fragments, softmax);
@@ -122,7 +121,7 @@ class HopperAttender {
     }
     const uint32 met_bad_page =
         load_shared<uint32, 1>(shared_address(signals_.met_bad_page[turn_ % Shape::kStages]))[0];
-    return softmax.finish(piece.slot, met_bad_page || !piece.sequence.is_valid);
+    return softmax.finish(piece, met_bad_page || !piece.sequence.is_valid);
   }
 
   // Products do not see the loader's writes without the fence.
@@ -175,63 +174,114 @@ class HopperAttender {
     wait_for_products(fragments, sums_);
   }
 
-  // The sums pass through this warpgroup's last values, 8 rows of a warp at a time, so that a short
-  // loop stores them in whole lines.
-  TK_DEVICE void store(const RowTarget& own, bool is_part) {
-    constexpr int kLanesPerRow = kChannels / 8, kStepRows = kWarpSize / kLanesPerRow;
-    constexpr int kSteps = 2;
-    // A lane has two vectors of four, which fill whole sectors with those of its neighbours.
-    const int low = threadIdx.x % kLanesPerRow * (is_part ? 4 : 8);
-    const int high = low + (is_part ? kChannels / 2 : 4);
+  // A result passes through this warpgroup's last values, so that it is stored in whole lines. A
+  // warp has room there for its 16 rows in 16 bits, or for 8 in float32.
+  TK_DEVICE void store(const RowTargets& target, bool is_part) {
+    const AttentionParams& p = w_.p;
+    if (w_.first_row < p.rows) {
+      scale_sums(target);
+      if (is_part) {
+        store_part(target);
+      } else if (p.has_packed_out) {
+        kSame<T, float16>&& p.out.dtype == DType::kFloat16 ? stage_rounded<float16>()
+                                                           : stage_rounded<bfloat16>();
+        copy_staged(target);
+      } else {
 #pragma unroll 1
-    for (int first = 0; first < 16 && w_.first_row + first < w_.p.rows;
-         first += kSteps * kStepRows) {
-      if (first % 8 == 0) first == 0 ? stage_rows(0) : stage_rows(1);
-      RowTarget targets[kSteps];
-      Array<Array<float, 4>, 2> vectors[kSteps];
-#pragma unroll
-      for (int k = 0; k < kSteps; ++k) {
-        const int row = first + k * kStepRows + threadIdx.x / kLanesPerRow;
-        targets[k] = own.of_row(row);
-        vectors[k] = {{load_shared<float, 4>(staged(row % 8, low)),
-                       load_shared<float, 4>(staged(row % 8, high))}};
+        for (int first = 0; first < 16; first += 8) {
+          first == 0 ? stage_floats(0) : stage_floats(1);
+          convert_staged(target, first);
+        }
       }
-#pragma unroll
-      for (int k = 0; k < kSteps; ++k) store_vectors(targets[k], vectors[k], is_part, low, high);
     }
+    sync();
     release_as_warp(signals_.rings[kValueRing], turn_++);
   }
 
-  // Neither a quad's writes nor a row's reads share banks.
-  TK_DEVICE static uint32 swizzled(uint32 column) { return 4 * column ^ column / 32 % 2 * 16; }
-  TK_DEVICE uint32 staged(uint32 row, uint32 column) const {
-    return values().panel(0) + (8 * w_.index + row) * kChannels * sizeof(float) +
-           (swizzled(column) ^ row % 4 * 32);
+  TK_DEVICE void scale_sums(const RowTargets& target) {
+    const PerRow factors = map(Array<int, 2>{{0, 1}}, [&](int i) {
+      return __shfl_sync(kAllLanes, target.factor, RowTargets::lane_of(Scores::row(i)));
+    });
+    sums_.each([&](float& sum, int i, int) { sum *= factors[i]; });
+    // A row that saw no key gives zeros, whatever the values of the other rows' keys.
+    if (__builtin_expect(__any_sync(kAllLanes, target.factor == 0), 0))
+      sums_.each([&](float& sum, int i, int) { sum = factors[i] == 0 ? 0 : sum; });
   }
 
-  TK_DEVICE void stage_rows(int i) const {
-    const uint32 first = staged(threadIdx.x / 4, threadIdx.x % 4 * 2);
+  // A quad's floats fill a sector.
+  TK_DEVICE void store_part(const RowTargets& target) const {
+    const int first = w_.group * kChannels + Scores::column(0);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float* row = reinterpret_cast<float*>(target.address_of(Scores::row(i)));
+      const int width = row ? w_.p.value_size() - first : 0;
+#pragma unroll
+      for (int j = 0; j < kChannels / 4; j += 2) {
+        if (4 * j < width)
+          device::store(row + first + 4 * j, Array<float, 2>{{sums_.at(i, j), sums_.at(i, j + 1)}});
+      }
+    }
+  }
+
+  // Of a row of kSize-byte elements. Neither a column's writes nor a row's reads share banks.
+  template <int kSize>
+  TK_DEVICE uint32 staged(uint32 row, uint32 byte) const {
+    return values().panel(0) + 32 * kChannels * w_.index + row * kChannels * kSize +
+           (byte ^ row % 4 * 32 ^ (row & 4) * 4);
+  }
+  TK_DEVICE static uint32 moved(uint32 address, int bytes) {
+    return (address ^ bytes % 128) + bytes / 128 * 128;
+  }
+
+  template <class Out>
+  TK_DEVICE void stage_rounded() const {
+    const uint32 first = staged<2>(threadIdx.x % 16, threadIdx.x / 16 * 16);
+    const auto blocks = as_left_factor<Out>(sums_);
+#pragma unroll
+    for (int b = 0; b < blocks.kSize; ++b) store_matrices(moved(first, 32 * b), blocks[b]);
+    __syncwarp();
+  }
+
+  TK_DEVICE void stage_floats(int i) const {
+    const uint32 first = staged<4>(threadIdx.x / 4, threadIdx.x % 4 * 8);
     __syncwarp();
 #pragma unroll
-    for (int column = 0; column < kChannels; column += 8) {
-      store_shared((first ^ swizzled(column) % 128) + column / 32 * 128,
-                   Array<float, 2>{{sums_.at(i, column / 4), sums_.at(i, column / 4 + 1)}});
-    }
+    for (int j = 0; j < kChannels / 4; j += 2)
+      store_shared(moved(first, 16 * j), Array<float, 2>{{sums_.at(i, j), sums_.at(i, j + 1)}});
     __syncwarp();
   }
 
-  TK_DEVICE void store_vectors(const RowTarget& target, Array<Array<float, 4>, 2> vectors,
-                               bool is_part, int low, int high) const {
-    const int first = w_.group * kChannels, width = target.address ? w_.p.value_size() - first : 0;
-    // A row that saw no key gives zeros, whatever the values of the other rows' keys.
-    target.factor == 0 ? clear(vectors) : void(vectors *= target.factor);
-    if (is_part) {
-      float* floats = reinterpret_cast<float*>(target.address) + first;
-      if (low < width) device::store(floats + low, vectors[0]);
-      if (high < width) device::store(floats + high, vectors[1]);
-    } else if (low < width) {
-      store_output(w_.p, target.address + (first + low) * w_.p.out.step,
-                   bit_cast<Array<float, 8>>(vectors));
+  TK_DEVICE void copy_staged(const RowTargets& target) const {
+    constexpr int kLanesPerRow = kChannels / 8, kStepRows = kWarpSize / kLanesPerRow, kBatch = 4;
+    const int own = threadIdx.x % kLanesPerRow * 8, column = w_.group * kChannels + own;
+#pragma unroll
+    for (int first = 0; first < 16; first += kBatch * kStepRows) {
+      char* rows[kBatch];
+      Array<uint32, 4> vectors[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const int row = first + k * kStepRows + threadIdx.x / kLanesPerRow;
+        rows[k] = target.address_of(row);
+        vectors[k] = load_shared<uint32, 4>(staged<2>(row, 2 * own));
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (rows[k] && column < w_.p.value_size())
+          device::store(reinterpret_cast<uint32*>(rows[k]) + column / 2, vectors[k]);
+      }
+    }
+  }
+
+  // For a result of any dtype and stride.
+  TK_DEVICE void convert_staged(const RowTargets& target, int first_row) const {
+#pragma unroll 1
+    for (int i = 8 * threadIdx.x; i < 8 * kChannels; i += 8 * kWarpSize) {
+      const int row = i / kChannels, own = i % kChannels, column = w_.group * kChannels + own;
+      char* address = target.address_of(first_row + row);
+      const Array<Array<float, 4>, 2> halves{{load_shared<float, 4>(staged<4>(row, 4 * own)),
+                                              load_shared<float, 4>(staged<4>(row, 4 * own + 16))}};
+      if (address && column < w_.p.value_size())
+        store_output(w_.p, address + column * w_.p.out.step, bit_cast<Array<float, 8>>(halves));
     }
   }
 

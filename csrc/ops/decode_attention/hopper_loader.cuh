@@ -4,6 +4,7 @@
 
 #include "attention/page_window.cuh"
 #include "ops/decode_attention/hopper_shared.cuh"
+#include "ops/decode_attention/prefetch.cuh"
 
 namespace tvm_kernels::cuda {
 
@@ -15,8 +16,14 @@ class HopperLoader {
       : w_(warp), p_(warp.p), signals_(warp.signals()) {}
 
   TK_DEVICE void run() {
-    Schedule schedule(p_, w_.plan.schedule, w_.share, nullptr);
-    for (Piece piece; schedule.next(piece);) {
+    Schedule schedule(p_, w_.plan.schedule, w_.share);
+    Piece piece;
+    const auto prefetch = [&](const Piece& guessed) {
+      prefetch_queries(guessed);
+      prefetch_keys(p_, guessed, w_.head, w_.plan.kKeys, {w_.index, 4});
+    };
+    for (bool is_found = schedule.start(piece, nullptr, prefetch); is_found || schedule.next(piece);
+         is_found = false) {
       PageWindow<4> window(p_, piece, w_.plan.run_log2, w_.index);
       post(piece);
       if (loaded_ > 0) prefetch_queries(piece);
@@ -76,7 +83,7 @@ class HopperLoader {
       signals_.met_bad_page[stage][w_.index] = met_bad_page;
     if constexpr (kSize == 2) {
       is_full.arrive_after_copies();
-      arrive_as_warp(is_full);
+      is_full.arrive();
     } else {
       commit_copies();
       wait_for_copies<kLag>();
@@ -89,7 +96,8 @@ class HopperLoader {
     const uint32 ring = matrix % Shape::kRings, turn = matrix / Shape::kRings;
     const Rows rows(w_.matrices().stages[ring][turn % Shape::kStages], w_.index);
     p_.kv.dtype == DType::kInt8 ? rows.template widen<int8>() : rows.template widen<float8_e4m3>();
-    arrive_as_warp(signals_.rings[ring].full(turn));
+    signals_.rings[ring].full(turn).arrive();
+    __syncwarp();
   }
 
   const HopperWarp<Shape>& w_;

@@ -5,7 +5,9 @@
 #include <tvm_kernels/device/barrier.cuh>
 #include <tvm_kernels/device/wgmma.cuh>
 
+#include "attention/whole_warp.cuh"
 #include "ops/decode_attention/hopper_launch.cuh"
+#include "ops/decode_attention/operands.cuh"
 #include "ops/decode_attention/sizes.h"
 
 namespace tvm_kernels::cuda {
@@ -43,9 +45,9 @@ struct HopperDecodeShape {
     Barrier has_weights[4];
     std::conditional_t<kAttenders == 2, Weights, char> weights[4];
 
-    /// Each warp of the loader arrives for a matrix, and so does each thread unless it widens.
+    /// Each thread of the loader arrives for its stores, and for its copies unless it widens them.
     TK_DEVICE void init(bool widens) {
-      const int arrivals = 4 + (widens ? 0 : kWarpgroupSize);
+      const int arrivals = (widens ? 1 : 2) * kWarpgroupSize;
 #pragma unroll
       for (int i = 0; i < kRings; ++i)
         rings[i].init(arrivals, i == kRings - 1 ? 4 * kAttenders : 4);
@@ -58,20 +60,6 @@ struct HopperDecodeShape {
     Signals signals[kWorkers];
   };
 };
-
-/// Lane 0's value. The compiler then knows that a warp's branches on it stay together.
-TK_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-
-TK_DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (threadIdx.x == 0) barrier.arrive();
-}
-
-template <int kStages>
-TK_DEVICE void release_as_warp(Pipeline<kStages>& pipeline, uint32 turn) {
-  __syncwarp();
-  if (threadIdx.x == 0) pipeline.release(turn);
-}
 
 /// Where a warp stands in the grid, and its worker's memory.
 template <class Shape>
@@ -122,7 +110,7 @@ class WarpRows {
       const char* source = sources[i] + column() * kSize;
 #pragma unroll
       for (int line = 0; line < kLines; ++line)
-        copy_async_or_clear<16>(place(i, line), source + 128 * line, kLineColumns * line < count);
+        stream_async_or_clear(place(i, line), source + 128 * line, kLineColumns * line < count);
     }
   }
 

@@ -6,15 +6,11 @@
 
 namespace tvm_kernels::cuda {
 
-/// Where the sums of a row go, and what multiplies them. Lane 4 * r + i has that of row r + 8 * i.
-struct RowTarget {
-  char* address;  ///< In the scratch memory or the result. Null for a row that q lacks.
-  float factor;
-
-  TK_DEVICE RowTarget of_row(int row) const {
-    const int lane = row % 8 * 4 + row / 8;
-    return {reinterpret_cast<char*>(__shfl_sync(kAllLanes, uint64(address), lane)),
-            __shfl_sync(kAllLanes, factor, lane)};
+/// Those of a warp's 16 rows. Lane 4 * r + i has that of row r + 8 * i.
+struct RowTargets : RowTarget {
+  TK_DEVICE static int lane_of(int row) { return row % 8 * 4 + row / 8; }
+  TK_DEVICE char* address_of(int row) const {
+    return reinterpret_cast<char*>(__shfl_sync(kAllLanes, uint64(address), lane_of(row)));
   }
 };
 
@@ -23,6 +19,7 @@ class HopperSoftmax {
  public:
   using Scores = Tile<1, HopperDecodePlan::kKeys / 8>;
   using PerRow = Scores::PerRow;
+  using Fragments = Array<FragmentA, HopperDecodePlan::kKeys / 16>;
 
   /// `units` are what one step of each row's scores is worth.
   TK_DEVICE HopperSoftmax(const HopperWarp<Shape>& warp, const Sequence& sequence,
@@ -32,19 +29,22 @@ class HopperSoftmax {
     seen_by_all_ = {uniform(seen.begin), uniform(seen.end)};
   }
 
-  /// Turns scores into 2^(logit - reference), with references as in WarpAttention. Returns what
-  /// must multiply the sums of earlier values.
-  TK_DEVICE PerRow weigh(Scores& scores, int first_key) {
+  /// Gives 2^(logit - reference) for a tile. Returns what must multiply the sums of earlier values.
+  TK_DEVICE PerRow weigh(Scores& scores, int first_key, bool is_first, Fragments& weights) {
     const SoftCap& cap = w_.p.softcap;
-    scores.each([&](float& score, int i, int) { score *= factor_[i]; });
     const bool needs_mask = !seen_by_all_.holds(first_key, HopperDecodePlan::kKeys);
-    if (__builtin_expect(needs_mask || cap, 0)) {
+    PerRow sums, correction = filled<PerRow>(1);
+    // Most tiles have weights that stay small under the references so far.
+    const bool is_usual = !is_first && !needs_mask && !cap &&
+                          __all_sync(kAllLanes, exponentiate(scores, factor_, weights, sums));
+    if (__builtin_expect(!is_usual, 0)) {
+      scores.each([&](float& score, int i, int) { score *= factor_[i]; });
       if (cap) scores.each([&](float& score, int, int) { score = cap.apply(score); });
       if (needs_mask) mask(scores, first_key);
+      correction = raise_references(scores);
+      exponentiate(scores, filled<PerRow>(1), weights, sums);
     }
-    const PerRow correction = raise_references(scores);
-    scores.each(
-        [&](float& score, int i, int) { sum_[i] += score = fast_exp2(score - reference_[i]); });
+    sum_ += sums;
     return correction;
   }
 
@@ -61,27 +61,17 @@ class HopperSoftmax {
   }
 
   /// The first attender also stores the lse.
-  TK_DEVICE RowTarget finish(int slot, bool is_invalid) const {
-    const AttentionParams& p = w_.p;
+  TK_DEVICE RowTargets finish(const Piece& piece, bool is_invalid) const {
     const auto own = [](const PerRow& values) { return threadIdx.x % 2 ? values[1] : values[0]; };
     const int row = w_.first_row + threadIdx.x % 2 * 8 + threadIdx.x / 4;
     const float total = own(warp_sum(sum_, 4));
-    const float sum = is_invalid ? NAN : row < s_.drafts * p.group.value ? total : 0;
-    const float lse = sum == 0 ? -INFINITY : own(reference_) + __log2f(sum);
-    const float inverse = sum == 0 ? 0 : fast_reciprocal(sum);
-    if (threadIdx.x % 4 >= 2 || row >= p.rows) return {};
-    if (slot >= 0) {
-      const int slot_row = w_.head * p.rows + row;
-      if (w_.group == 0) *p.layout.lse(p.scratch, slot, slot_row) = lse;
-      return {reinterpret_cast<char*>(p.layout.output(p.scratch, slot, slot_row)), inverse};
-    }
-    const FinalVector result(p, s_.index, w_.head, row, 0);
-    const FinalVector::Scale scale = result.scale_for(lse);
-    if (w_.group == 0) result.store_lse(scale.lse);
-    return {result.address(), inverse * scale.factor};
+    return {RowTarget::of(w_.p, piece, w_.head, row, {total, own(reference_), is_invalid},
+                          w_.group == 0 && threadIdx.x % 4 < 2)};
   }
 
  private:
+  static constexpr float kTop = kTopWeightLog2<typename Shape::T>;
+
   TK_DEVICE void mask(Scores& scores, int first_key) const {
     const AttentionParams& p = w_.p;
     const Sequence& s = s_;
@@ -106,21 +96,27 @@ class HopperSoftmax {
     }
   }
 
-  TK_DEVICE PerRow raise_references(Scores& scores) {
-    constexpr float kTop = kSame<typename Shape::T, float16> ? 15 : 0;
-    PerRow tops, correction = filled<PerRow>(1);
-    scores.each([&](float score, int i, int j) { tops[i] = j ? fmaxf(tops[i], score) : score; });
-    const PerRow above = tops - reference_;
-    if (__builtin_expect(__any_sync(kAllLanes, above[0] > kTop || above[1] > kTop), 0)) {
-      tops = warp_max(tops, 4);
+  // Returns whether none of this lane's weights is too large.
+  TK_DEVICE bool exponentiate(Scores scores, const PerRow& factors, Fragments& weights,
+                              PerRow& sums) const {
+    scores.each([&](float& score, int i, int j) {
+      score = fast_exp2(fmaf(score, factors[i], -reference_[i]));
+      sums[i] = j ? sums[i] + score : score;
+    });
+    weights = as_left_factor<typename Shape::T>(scores);
+    return sums[0] + sums[1] <= float(1 << int(kTop));
+  }
+
+  TK_DEVICE PerRow raise_references(const Scores& logits) {
+    const PerRow tops = row_max(logits);
+    PerRow correction;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float raised = fmaxf(reference_[i], tops[i] - (kTop - 8));
-        correction[i] = fast_exp2(reference_[i] - raised);
-        reference_[i] = raised;
-      }
-      sum_ *= correction;
+    for (int i = 0; i < 2; ++i) {
+      const float raised = fmaxf(reference_[i], tops[i] - (kTop - 8));
+      correction[i] = fast_exp2(reference_[i] - raised);
+      reference_[i] = raised;
     }
+    sum_ *= correction;
     return correction;
   }
 

@@ -11,11 +11,38 @@
 namespace tvm_kernels::cuda {
 
 /// Tokens in a tile: enough for a stage of 8 KB, at least the 16 of an MMA, at most one per lane.
-constexpr int tile_tokens(int row_bytes) { return row_bytes <= 128 ? 32 : 16; }
+/// A group, which is a ring whose four warps multiply with `wgmma`, needs 64.
+constexpr int tile_tokens(int row_bytes, bool is_group) {
+  return is_group ? 64 : row_bytes <= 128 ? 32 : 16;
+}
 
 /// Two stages leave gaps in the stream. Beyond three, more rings serve better than longer ones,
-/// except that a block has room for only two latent rings.
-constexpr int stages_of(int head_size) { return is_latent_size(head_size) ? 4 : 3; }
+/// except that a block has room for only two latent rings, or two groups of two stages.
+constexpr int stages_of(int head_size, bool is_group) {
+  return is_group ? 2 : is_latent_size(head_size) ? 4 : 3;
+}
+
+/// What a group keeps after its stages.
+constexpr int kGroupBytes = 23 * 1024;
+
+/// The blocks of 16 channels in 32 bytes of a row.
+template <class T>
+constexpr int kBlocksPerLoad = 2 / sizeof(T);
+
+/// Where kSlices warps take 32 bytes of a row in turn: the first channel of this warp's `block`, if
+/// its first block began at 0.
+template <class T, int kSlices>
+TK_DEVICE int block_start(int block) {
+  return 16 * (block / kBlocksPerLoad<T> * kBlocksPerLoad<T> * kSlices + block % kBlocksPerLoad<T>);
+}
+
+/// The channel in a lane's row i of the transposed values that such a warp loads.
+template <class T, int kSlices>
+TK_DEVICE int value_channel(int i) {
+  const int slice = kSlices > 1 ? threadIdx.y : 0, quad = lane_index() / 4;
+  return 16 * kBlocksPerLoad<T> * slice + block_start<T, kSlices>(i / 2) +
+         (sizeof(T) == 1 ? 2 * quad + i % 2 : quad + i % 2 * 8);
+}
 
 /// How a ring finds what to copy. All but kAny need the same strides in K and V, and a run within
 /// 2^31 bytes.
@@ -39,12 +66,13 @@ constexpr int padded_row_bytes(int bytes) { return bytes == 64 ? 64 : round_up(b
 
 /// One KV head's ring, which the 1, 2 or 4 warps along threadIdx.y fill and read together. Keys
 /// that are not to be read, and columns past the head size, become zeros.
-template <class T, int kHeadSize>
+template <class T, int kHeadSize, bool kOfGroup = false>
 class KvRing {
  public:
+  static constexpr bool kIsGroup = kOfGroup;
   static constexpr int kRowBytes = padded_row_bytes(kHeadSize * sizeof(T));
-  static constexpr int kTokens = tile_tokens(kRowBytes);
-  static constexpr int kStages = stages_of(kHeadSize);
+  static constexpr int kTokens = tile_tokens(kRowBytes, kIsGroup);
+  static constexpr int kStages = stages_of(kHeadSize, kIsGroup);
   static constexpr int kParts = is_latent_size(kHeadSize) ? 1 : 2;  ///< Tiles in a stage.
   static constexpr int kTileBytes = kTokens * kRowBytes, kStageBytes = kParts * kTileBytes;
 
@@ -52,12 +80,25 @@ class KvRing {
   struct Matrix {
     uint32 lane_address;
 
-    /// 16 tokens by 32 bytes, as four 8x8 matrices in the order of a FragmentA.
+    /// 16 tokens by 32 bytes, as 16-bit operands.
     template <bool kTransposed>
-    TK_DEVICE Array<uint32, 4> load(int token_block, int byte_block) const {
+    TK_DEVICE Array<FragmentA, kBlocksPerLoad<T>> load(int token_block, int byte_block) const {
       const int bytes = 32 * byte_block;
-      return load_matrices<4, kTransposed>((lane_address ^ bytes % 128) + bytes / 128 * 128 +
-                                           16 * token_block * kRowBytes);
+      const auto m = load_matrices<4, kTransposed>(
+          (lane_address ^ bytes % 128) + bytes / 128 * 128 + 16 * token_block * kRowBytes);
+      if constexpr (sizeof(T) == 1) {
+        // Transposed, a register has two channels of two keys. Each channel becomes a row.
+        const auto widen = [](uint32 bytes) {
+          return widen_operands<T>(kTransposed ? __byte_perm(bytes, 0, 0x3120) : bytes);
+        };
+        return map(bit_cast<Array<Array<uint32, 2>, 2>>(m), [&](const Array<uint32, 2>& half) {
+          const auto a = widen(half[0]), b = widen(half[1]);
+          return kTransposed ? FragmentA{{a[0], a[1], b[0], b[1]}}
+                             : FragmentA{{a[0], b[0], a[1], b[1]}};
+        });
+      } else {
+        return {{m}};
+      }
     }
   };
 
@@ -67,9 +108,9 @@ class KvRing {
       : p_(p),
         plan_(plan),
         piece_(piece),
-        window_(p, piece, plan.run_log2),
+        window_(p, piece, plan.run_log2, kIsGroup ? threadIdx.y : 0),
         head_(head),
-        steps_(kTokens / kStep >> blockDim.y / 2),
+        steps_(kIsGroup ? kMostSteps : kMostSteps >> blockDim.y / 2),
         token_(threadIdx.y * steps_ * kStep + lane_index() / kLanesPerToken),
         chunk_(lane_index() % kLanesPerToken),
         write_address_(memory + offset_of(token_, chunk_)),
@@ -81,17 +122,24 @@ class KvRing {
 
   TK_DEVICE void start() {
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) fill();
+    for (int stage = 0; stage < (kIsGroup ? kStages : kStages - 1); ++stage) fill();
   }
 
   /// A barrier for the ring's warps.
-  TK_DEVICE static void sync() { sync_warps(threadIdx.z, blockDim.y); }
+  TK_DEVICE static void sync() { sync_warps(threadIdx.z, kIsGroup ? 4 : blockDim.y); }
 
-  /// Waits for the next tile, and refills the stage of the one before.
-  TK_DEVICE void advance(Matrix& k, Matrix& v) {
-    wait_for_copies<kStages - 2>();
-    sync();
-    fill();
+  /// Waits for the tile from `key`, and refills the stage of the one before.
+  TK_DEVICE void advance(int key, Matrix& k, Matrix& v) {
+    if constexpr (kIsGroup) {
+      // Two stages are worth a second barrier, to refill one before the other has arrived.
+      if (key > piece_.begin) sync(), fill();
+      wait_for_copies<kStages - 1>();
+      sync();
+    } else {
+      wait_for_copies<kStages - 2>();
+      sync();
+      fill();
+    }
     k = {read_address_ + stage_offset_};
     v = {value_address_ + stage_offset_ + (kParts - 1) * kTileBytes};
   }
@@ -101,6 +149,7 @@ class KvRing {
  private:
   // A step of copies takes whole 128-byte lines of a few tokens.
   static constexpr int kLanesPerToken = kRowBytes == 64 ? 4 : 8, kStep = kWarpSize / kLanesPerToken;
+  static constexpr int kMostSteps = (kIsGroup ? 16 : kTokens) / kStep;  // Of one warp.
 
   // Chunks of 16 bytes are swizzled, so that the 8 rows of a matrix lie in different banks.
   TK_DEVICE static int offset_of(int token, int chunk) {
@@ -119,7 +168,7 @@ class KvRing {
 
   TK_DEVICE void fill() {
     if (next_key_ < piece_.end) {
-      if (__builtin_expect(window_.is_spent(next_key_), 0)) {
+      if (__builtin_expect(window_.is_spent(next_key_ + (kIsGroup ? 16 * threadIdx.y : 0)), 0)) {
         window_.move_on();
         run_address_ = uint64(p_.kv.k.address(window_.own().page, window_.own().token, head_));
       }
@@ -140,14 +189,13 @@ class KvRing {
 
   template <Copies kCopies>
   TK_DEVICE void copy_regular() const {
-    constexpr int kSteps = kTokens / kStep;
     constexpr int kRunSteps = kCopies == Copies::kByRun ? (1 << kLongRunLog2) / kStep : 1;
     if (kCopies == Copies::kByRun) __builtin_assume(plan_.run_log2 == kLongRunLog2);
     const int stride = p_.kv.k.token_stride;
     const char* run;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if ((step == kSteps / 4 || step == kSteps / 2) && step == steps_) break;
+    for (int step = 0; step < kMostSteps; ++step) {
+      if ((step == kMostSteps / 4 || step == kMostSteps / 2) && step == steps_) break;
       const int token = token_ + step * kStep, key = next_key_ + token;
       if (step % kRunSteps == 0) {
         run = reinterpret_cast<const char*>(
@@ -186,7 +234,7 @@ class KvRing {
   TK_DEVICE static void copy_lines(uint32 target, const char* source, int bytes) {
 #pragma unroll
     for (int line = 0; line < kRowBytes; line += 128) {
-      copy_async_or_clear<16>(target + line, source + line, bytes > line);
+      stream_async_or_clear(target + line, source + line, bytes > line);
     }
   }
 
@@ -210,7 +258,7 @@ class KvRing {
   const AttentionParams& p_;
   const RingPlan& plan_;
   const Piece& piece_;
-  PageWindow<> window_;
+  PageWindow<kIsGroup ? 4 : 1> window_;
   const int head_, steps_;
   const int token_, chunk_;  // This lane's, in its warp's first step.
   const uint32 write_address_, read_address_;

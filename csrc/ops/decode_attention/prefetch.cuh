@@ -18,48 +18,40 @@ TK_DEVICE void prefetch_indices(const AttentionParams& p) {
     prefetch_l2(p.pages_of(sequence).address((index - sequence * sectors) * kEntriesPerSector));
 }
 
-/// The low word of an index that may not be final yet. It only steers prefetches, and is checked
-/// like any other. The load bypasses L1, where it would be found again after the wait.
-TK_DEVICE uint32 guess(const char* address) {
-  return load<1, Cache::kL2Only>(reinterpret_cast<const uint32*>(address))[0];
-}
-
-/// For a Schedule, in place of FinalLengths.
-struct GuessedLengths {
-  /// Other calls would take longer to guess than it saves: every warp reads all lengths from L2.
-  static bool suit(const AttentionParams& p) {
-    return p.batch <= 64 && !p.seq_starts && !(p.draft_mask && p.window);
-  }
-  TK_DEVICE static bool are_plain(const AttentionParams&) { return true; }
-  TK_DEVICE static int read(const AttentionParams& p, int i) {
-    return guess(p.seq_lens.address(i));
-  }
+/// One of the warps that share a job.
+struct WarpOf {
+  int index, count;
 };
 
-/// Starts on a warp's `count` query rows of a guessed piece, at most 16.
+/// Starts on `count` query rows of a guessed piece. Eight lanes share a row.
 TK_DEVICE void prefetch_queries(const AttentionParams& p, const Piece& piece, int head,
-                                int first_row, int count) {
-  const int row = first_row + lane_index() % count, lanes = kWarpSize / count;
-  if (row < p.rows)
-    prefetch_l2(p.row_of(p.q, piece.sequence.index, head, row)
-                    .address(lane_index() / count * p.kv.head_size / lanes));
+                                int first_row, int count, WarpOf warp) {
+#pragma unroll 1
+  for (int row = warp.index * 4 + lane_index() / 8; row < count; row += warp.count * 4) {
+    const Row q = p.row_of(p.q, piece.sequence.place, head, first_row + row);
+#pragma unroll 1
+    for (int channel = lane_index() % 8 * 64; channel < p.kv.head_size; channel += 8 * 64)
+      prefetch_l2(q.address(channel));
+  }
+  __syncwarp();
 }
 
-/// Starts on the first `count` keys and values of a guessed piece, with the warps of its ring. They
-/// keep memory busy through the end of the kernel before and the set-up of this one.
-TK_DEVICE void prefetch_keys(const AttentionParams& p, const Piece& piece, int head, int count) {
+/// Starts on the first `count` keys and values of a guessed piece. They keep memory busy through
+/// the end of the kernel before and the set-up of this one.
+TK_DEVICE void prefetch_keys(const AttentionParams& p, const Piece& piece, int head, int count,
+                             WarpOf warp) {
   const int sequence = piece.sequence.index;
   const int end = min(min(piece.end, piece.sequence.end), piece.begin + count);
 #pragma unroll 1
-  for (int key = piece.begin + threadIdx.y * kWarpSize + lane_index(); key < end;
-       key += blockDim.y * kWarpSize) {
+  for (int key = piece.begin + warp.index * kWarpSize + lane_index(); key < end;
+       key += warp.count * kWarpSize) {
     const int index = p.kv.page_size.divide(key), token = key - index * p.kv.page_size.value;
     const uint32 page = p.page_table ? guess(p.pages_of(sequence).address(index)) : sequence;
     if (page >= uint32(p.kv.pages) || key < piece.first) continue;
 #pragma unroll 1
     for (int byte = 0; byte < p.kv.head_size * p.kv.element_size; byte += 128) {
       prefetch_l2(p.kv.k.address(page, token, head) + byte);
-      prefetch_l2(p.kv.v.address(page, token, head) + byte);
+      if (!p.is_latent) prefetch_l2(p.kv.v.address(page, token, head) + byte);
     }
   }
   __syncwarp();  // Or the lanes would run apart from here on.

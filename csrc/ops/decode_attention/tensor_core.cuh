@@ -7,7 +7,9 @@
 #include <tvm_kernels/device/tile.cuh>
 #include <tvm_kernels/device/transpose.cuh>
 
+#include "attention/whole_warp.cuh"
 #include "ops/decode_attention/kv_ring.cuh"
+#include "ops/decode_attention/operands.cuh"
 #include "ops/decode_attention/prefetch.cuh"
 #include "ops/decode_attention/team.cuh"
 
@@ -25,7 +27,7 @@ struct TensorCorePlan {
   TeamPlan team;
   Divisor units, units_per_head;
   int guessed_keys;          ///< That each ring prefetches before the dependency wait.
-  bool has_aligned_queries;  ///< For loads of two channels.
+  bool has_aligned_queries;  ///< For loads of two channels, or by a group of eight.
 };
 
 /// A latent row is too wide for one warp's registers. So the warps of its ring divide the channels
@@ -33,20 +35,22 @@ struct TensorCorePlan {
 constexpr int kScoreSumBytes = kMaxRingWarps * 16 * 16 * sizeof(float);
 
 /// A warp's running softmax for 8 * kRowTiles query rows, over a cache of type T.
-template <class T, int kHeadSize, int kRowTiles>
+template <class T, int kHeadSize, int kOwnRowTiles>
 class WarpAttention {
  public:
   using Ring = KvRing<T, kHeadSize>;
   static constexpr int kValueSize = value_size_of(kHeadSize);
-  static constexpr int kSlices = is_latent_size(kHeadSize) ? kMaxRingWarps : 1;
+  static constexpr int kSlices = is_latent_size(kHeadSize) ? kMaxRingWarps : 1,
+                       kRowTiles = kOwnRowTiles;
 
   TK_DEVICE WarpAttention(const AttentionParams& p, const Piece& piece, int head, int first_row,
-                          bool has_aligned_queries)
+                          bool has_aligned_queries, char* ring_memory)
       : p_(p),
         piece_(piece),
         head_(head),
         first_row_(first_row),
-        seen_by_all_(p.seen_by_all(piece.sequence)) {
+        seen_by_all_(p.seen_by_all(piece.sequence)),
+        memory_(ring_memory) {
     fill(reference_, -FLT_MAX);
     load_queries(has_aligned_queries);
   }
@@ -59,11 +63,42 @@ class WarpAttention {
     }
   }
 
-  TK_DEVICE void attend(int first_key, typename Ring::Matrix k, typename Ring::Matrix v,
-                        char* ring_memory) {
+  TK_DEVICE void attend(Ring& ring) {
+#pragma unroll 1
+    for (int key = piece_.begin; key < piece_.end; key += Ring::kTokens) {
+      typename Ring::Matrix k, v;
+      ring.advance(key, k, v);
+      attend(key, k, v);
+    }
+  }
+
+  /// Once all warps have left the ring's stages.
+  TK_DEVICE void finish(const Team<kValueSize>& team, const Unit& unit, bool is_invalid) const {
+    const int row = first_row_ - unit.first_row;
+    stage(reinterpret_cast<float*>(memory_) + row * staged_row_floats(kValueSize), is_invalid);
+    team.finish(p_, piece_, unit);
+  }
+
+ private:
+  static constexpr bool kIsNarrow = sizeof(T) == 1;
+  static constexpr int kKeyBlocks = Ring::kTokens / 16, kLoadBlocks = kBlocksPerLoad<T>;
+  // Of 16 channels, that are this warp's.
+  static constexpr int kChannelBlocks = Ring::kRowBytes / sizeof(T) / 16 / kSlices,
+                       kValueBlocks = kValueSize / 16 / kSlices;
+  using Operand = std::conditional_t<kIsNarrow, float16, T>;
+  using Scores = Tile<kKeyBlocks, kRowTiles>;
+  using Output = Tile<kValueBlocks, kRowTiles>;
+  using PerColumn = typename Scores::PerColumn;
+  using Queries = Array<FragmentB, kChannelBlocks>;
+
+  TK_DEVICE static int slice() { return kSlices > 1 ? threadIdx.y : 0; }
+
+  TK_DEVICE bool is_token(int row) const { return row < piece_.sequence.drafts * p_.group.value; }
+
+  TK_DEVICE void attend(int first_key, typename Ring::Matrix k, typename Ring::Matrix v) {
     Scores scores = multiply_keys(k);
     scores.each([&](float& score, int, int j) { score *= factor_[j]; });
-    if constexpr (kSlices > 1) add_slices(scores, ring_memory + Ring::kStages * Ring::kStageBytes);
+    if constexpr (kSlices > 1) add_slices(scores, memory_ + Ring::kStages * Ring::kStageBytes);
     const bool needs_mask = !seen_by_all_.holds(first_key, Ring::kTokens);
     if (__builtin_expect(needs_mask || p_.softcap, 0)) {
       if (p_.softcap) scores.each([&](float& score, int, int) { score = p_.softcap.apply(score); });
@@ -77,8 +112,8 @@ class WarpAttention {
     multiply_values(scores, v);
   }
 
-  /// Leaves this warp's rows for the team. The outputs of a row whose lse is not finite may be
-  /// anything.
+  // Leaves this warp's rows for the team. The outputs of a row whose lse is not finite may be
+  // anything.
   TK_DEVICE void stage(float* rows, bool is_invalid) const {
     const PerColumn sum = reduce_across_quads(exact_sum_, Sum{});
 #pragma unroll
@@ -90,43 +125,24 @@ class WarpAttention {
       if (lane_index() < 4 && slice() == 0) target[kValueSize] = lse;
       const float inverse = fast_reciprocal(rounded_sum_.at(0, j));
 #pragma unroll
-      for (int i = 0; i < 2 * kValueBlocks; ++i) target[channel_of(i)] = output_.at(i, j) * inverse;
+      for (int i = 0; i < 2 * kValueBlocks; ++i)
+        target[value_channel<T, kSlices>(i)] = output_.at(i, j) * inverse;
     }
   }
-
- private:
-  static constexpr bool kIsNarrow = sizeof(T) == 1;
-  static constexpr int kKeyBlocks = Ring::kTokens / 16, kLoadBlocks = kIsNarrow ? 2 : 1;
-  // Of 16 channels, that are this warp's.
-  static constexpr int kChannelBlocks = Ring::kRowBytes / sizeof(T) / 16 / kSlices,
-                       kValueBlocks = kValueSize / 16 / kSlices;
-  using Operand = std::conditional_t<kIsNarrow, float16, T>;
-  using Scores = Tile<kKeyBlocks, kRowTiles>;
-  using Output = Tile<kValueBlocks, kRowTiles>;
-  using PerColumn = typename Scores::PerColumn;
-  using Queries = Array<FragmentB, kChannelBlocks>;
-
-  TK_DEVICE static int slice() { return kSlices > 1 ? threadIdx.y : 0; }
-  // Where one of this warp's blocks starts, if its first did at 0.
-  TK_DEVICE static int block_start(int block) {
-    return 16 * (block / kLoadBlocks * kLoadBlocks * kSlices + block % kLoadBlocks);
-  }
-
-  TK_DEVICE bool is_token(int row) const { return row < piece_.sequence.drafts * p_.group.value; }
 
   TK_DEVICE void load_queries(bool is_aligned) {
     fill(factor_, p_.logit_factor(head_));
 #pragma unroll
     for (int n = 0; n < kRowTiles; ++n) {
       const int row = first_row_ + 8 * n + lane_index() / 4;
-      const Row q = p_.row_of(p_.q, p_.place_of(piece_.sequence.index), head_, row);
+      const Row q = p_.row_of(p_.q, piece_.sequence.place, head_, row);
       // A lane gets four neighbouring channels of an 8-bit key, so its queries must match.
       const int first = 16 * kLoadBlocks * slice() + lane_index() % 4 * (kIsNarrow ? 4 : 2);
       const int count = is_token(row) ? p_.kv.head_size - first : 0;
       const auto each_pair = [&](auto f) {
 #pragma unroll
         for (int i = 0; i < 2 * kChannelBlocks; ++i) {
-          const int channel = block_start(i / 2) + i % 2 * (kIsNarrow ? 2 : 8);
+          const int channel = block_start<T, kSlices>(i / 2) + i % 2 * (kIsNarrow ? 2 : 8);
           f(queries_[n][i / 2][i % 2], channel, channel < count);
         }
       };
@@ -148,22 +164,11 @@ class WarpAttention {
     }
   }
 
-  TK_DEVICE static int channel_of(int i) {
-    return 16 * kLoadBlocks * slice() + block_start(i / 2) +
-           (kIsNarrow ? lane_index() / 4 * 2 + i % 2 : Output::row(i % 2));
-  }
-
-  // From bfloat16 to float16, which is exact once a power of two has brought a row into range.
   TK_DEVICE void convert_queries(int n) {
-    auto values = cast<float>(bit_cast<Array<bfloat16, 4 * kChannelBlocks>>(queries_[n]));
-    const float largest = warp_max(fold(map(values, [](float v) { return fabsf(v); }), Max{}), 4);
-    const int exponent = max(__float_as_int(largest) >> 23, 32) - (127 + 14);
-    queries_[n] = bit_cast<Queries>(cast<float16>(values * __int_as_float((127 - exponent) << 23)));
+    const float unit = convert_to_float16(queries_[n], 4);
 #pragma unroll
-    for (int j = 2 * n; j < 2 * n + 2; ++j) {
-      const int own = __shfl_sync(kAllLanes, exponent, Scores::column(j) % 8 * 4);
-      factor_[j] *= __int_as_float((127 + own) << 23);
-    }
+    for (int j = 2 * n; j < 2 * n + 2; ++j)
+      factor_[j] *= __shfl_sync(kAllLanes, unit, Scores::column(j) % 8 * 4);
   }
 
   // `f(channel_block, fragment)` for 16 keys of K, or transposed for V.
@@ -172,21 +177,9 @@ class WarpAttention {
     matrix.lane_address ^= 32 * slice();
 #pragma unroll
     for (int i = 0; i < (kTransposed ? kValueBlocks : kChannelBlocks) / kLoadBlocks; ++i) {
-      const auto m = matrix.template load<kTransposed>(key_block, i * kSlices);
-      if constexpr (kIsNarrow) {
+      const auto blocks = matrix.template load<kTransposed>(key_block, i * kSlices);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          // Transposed, a register has two channels of two keys. Each channel becomes a row.
-          const auto widen = [](uint32 bytes) {
-            return widen_operands<T>(kTransposed ? __byte_perm(bytes, 0, 0x3120) : bytes);
-          };
-          const auto a = widen(m[2 * half]), b = widen(m[2 * half + 1]);
-          f(2 * i + half, kTransposed ? FragmentA{{a[0], a[1], b[0], b[1]}}
-                                      : FragmentA{{a[0], b[0], a[1], b[1]}});
-        }
-      } else {
-        f(i, m);
-      }
+      for (int b = 0; b < kLoadBlocks; ++b) f(kLoadBlocks * i + b, blocks[b]);
     }
   }
 
@@ -240,11 +233,8 @@ class WarpAttention {
     });
   }
 
-  // A probability is 2^(score - reference). The largest starts at 2^(kTop - 8), and the reference
-  // is left alone until one would pass 2^kTop, which is rare. float16 needs its whole range,
-  // whereas in bfloat16 the products with V must not overflow.
   TK_DEVICE void raise_references(Scores& scores) {
-    constexpr float kTop = kSame<Operand, float16> ? 15 : 0;
+    constexpr float kTop = kTopWeightLog2<Operand>;
     bool is_too_large = false;
     scores.each([&](float score, int, int j) { is_too_large |= score - reference_[j] > kTop; });
     if (__builtin_expect(!__any_sync(kAllLanes, is_too_large), 1)) return;
@@ -285,6 +275,7 @@ class WarpAttention {
   const Piece& piece_;
   const int head_, first_row_;
   const AttentionParams::Span seen_by_all_;
+  char* const memory_;
   Array<Queries, kRowTiles> queries_;
   PerColumn factor_, reference_;
   // The output is divided by the sum of the probabilities as they were rounded, so that their
@@ -294,56 +285,57 @@ class WarpAttention {
   PerColumn exact_sum_{};
 };
 
+/// The body of a kernel. `memory` is the block's.
+template <class Attention>
+TK_DEVICE void attend_share(const AttentionParams& p, const TensorCorePlan& plan, char* memory) {
+  using Ring = typename Attention::Ring;
+  constexpr int kWarpRows = 8 * Attention::kRowTiles;
+  const Team<Attention::kValueSize> team(plan.team, memory);
+  const int share = plan.units.divide(team.index());
+  const int number = team.index() - share * plan.units.value;
+  const int head = plan.units_per_head.divide(number),
+            unit_rows = blockDim.y / Attention::kSlices * kWarpRows;
+  const int first_row = (number - head * plan.units_per_head.value) * unit_rows;
+  const Unit unit{head, first_row, min(unit_rows, p.rows - first_row)};
+  const int warp_row = threadIdx.y / Attention::kSlices * kWarpRows;
+  prefetch_indices(p);
+  team.open(unit);
+  const auto prefetch = [&](Piece piece) {
+    if (plan.guessed_keys == 0 || !team.takes(piece)) return;
+    team.on(piece).narrow(piece, Ring::kTokens);
+    const WarpOf warp{int(threadIdx.y), int(blockDim.y)};
+    prefetch_queries(p, piece, head, first_row, unit.rows, warp);
+    prefetch_keys(p, piece, head, plan.guessed_keys, warp);
+  };
+  // For `wgmma`, the assembler must see that the lanes agree.
+  const auto together = [](int value) { return Ring::kIsGroup ? uniform(value) : value; };
+  char* const ring_memory = memory + together(threadIdx.z) * plan.team.ring_bytes;
+  Schedule schedule(p, plan.schedule, share);
+  Piece piece;
+  for (bool is_found = schedule.start(piece, reinterpret_cast<int*>(memory), prefetch);
+       together(is_found || schedule.next(piece)); is_found = false) {
+    if (!together(team.takes(piece))) continue;
+    team.on(piece).narrow(piece, Ring::kTokens);
+    piece.begin = together(piece.begin), piece.end = together(piece.end);
+    Ring ring(p, plan.ring, piece, head, shared_address(ring_memory));
+    Attention attention(p, piece, head, first_row + warp_row, plan.has_aligned_queries,
+                        ring_memory);
+    ring.start();
+    attention.prepare_queries();
+    attention.attend(ring);
+    Ring::sync();
+    attention.finish(team.on(piece), unit, ring.met_bad_page() || !piece.sequence.is_valid);
+  }
+}
+
 /// The latent kernel would take nearly all registers if it could, and leave the merge no room to
 /// start beside it.
 template <class T, int kHeadSize, int kRowTiles>
 __global__ void __maxnreg__(is_latent_size(kHeadSize) ? 208 : 255)
     tensor_core_kernel(const __grid_constant__ AttentionParams p,
                        const __grid_constant__ TensorCorePlan plan) {
-  using Attention = WarpAttention<T, kHeadSize, kRowTiles>;
-  using Ring = typename Attention::Ring;
   extern __shared__ __align__(128) char memory[];
-  const Team<Attention::kValueSize> team(plan.team, memory);
-  const int share = plan.units.divide(team.index());
-  const int number = team.index() - share * plan.units.value;
-  const int head = plan.units_per_head.divide(number),
-            unit_rows = blockDim.y / Attention::kSlices * 8 * kRowTiles;
-  const int first_row = (number - head * plan.units_per_head.value) * unit_rows;
-  const Unit unit{head, first_row, min(unit_rows, p.rows - first_row)};
-  const int warp_row = threadIdx.y / Attention::kSlices * 8 * kRowTiles;
-  prefetch_indices(p);
-  team.open(unit);
-  if (plan.guessed_keys > 0) {
-    if (Piece piece; Schedule<GuessedLengths>(p, plan.schedule, share, nullptr).next(piece) &&
-                     team.takes(piece)) {
-      team.on(piece).narrow(piece, Ring::kTokens);
-      prefetch_queries(p, piece, head, first_row + warp_row, 8 * kRowTiles);
-      prefetch_keys(p, piece, head, plan.guessed_keys);
-    }
-  }
-  wait_for_previous_kernel();
-  release_next_kernel();
-
-  Schedule schedule(p, plan.schedule, share, reinterpret_cast<int*>(memory));
-  for (Piece piece; schedule.next(piece);) {
-    if (!team.takes(piece)) continue;
-    team.on(piece).narrow(piece, Ring::kTokens);
-    Ring ring(p, plan.ring, piece, head, shared_address(team.ring_memory()));
-    Attention attention(p, piece, head, first_row + warp_row, plan.has_aligned_queries);
-    ring.start();
-    attention.prepare_queries();
-#pragma unroll 1
-    for (int key = piece.begin; key < piece.end; key += Ring::kTokens) {
-      typename Ring::Matrix k, v;
-      ring.advance(k, v);
-      attention.attend(key, k, v, team.ring_memory());
-    }
-    Ring::sync();
-    attention.stage(reinterpret_cast<float*>(team.ring_memory()) +
-                        warp_row * staged_row_floats(Attention::kValueSize),
-                    ring.met_bad_page() || !piece.sequence.is_valid);
-    team.on(piece).finish(p, piece, unit);
-  }
+  attend_share<WarpAttention<T, kHeadSize, kRowTiles>>(p, plan, memory);
 }
 
 using TensorCoreKernel = void (*)(AttentionParams, TensorCorePlan);
@@ -370,6 +362,9 @@ TensorCoreKernel select_tensor_core_kernel(int head_size, int row_tiles) {
       }
   }
 }
+
+/// For sm_90a, and a float8 latent cache.
+TensorCoreKernel select_group_kernel();
 
 extern template TensorCoreKernel select_tensor_core_kernel<float16>(int, int);
 extern template TensorCoreKernel select_tensor_core_kernel<bfloat16>(int, int);

@@ -41,7 +41,7 @@ struct GatherInputs {
     for (int i = 0; i < kCount; ++i) {
       const int64_t input = order ? inputs.at[i] : first + i;
       if (uint64_t(input) < uint64_t(from_width))
-        values.at[i] = element_at<T>(source.address(input));
+        values.at[i] = read_element<T>(source.address(input));
     }
     *reinterpret_cast<Vector<T, kCount>*>(target.address(first)) = values;
   }
@@ -57,9 +57,9 @@ struct GatherInputs {
     Vector<int32_t, kCount> inputs{};
     if (!order) return inputs;
     if (order.step == 4 && uintptr_t(order.data) % kBytes == 0 && first + kCount <= rows.width)
-      return element_at<decltype(inputs)>(order.address(first));
+      return read_element<decltype(inputs)>(order.address(first));
     for (int i = 0; i < kCount; ++i)
-      inputs.at[i] = first + i < rows.width ? element_at<int32_t>(order.address(first + i)) : -1;
+      inputs.at[i] = first + i < rows.width ? read_element<int32_t>(order.address(first + i)) : -1;
     return inputs;
   }
 };

@@ -1,6 +1,7 @@
 // Chooses a kernel and a launch shape. No choice here changes a bit of the result.
 #include <optional>
 
+#include "cuda/handover.h"
 #include "ops/norm/resident.cuh"
 #include "ops/norm/streaming.h"
 #include "ops/norm/transposed.cuh"
@@ -104,7 +105,8 @@ bool try_resident(const Params& p, const Launcher& launcher, bool packed) {
                     : kernel.operands == DType::kFloat32 ? ", usual with float32>"
                                                          : ", usual>");
     };
-    launcher.launch(kernel.function, plan->shape(p.rows.count), variant, p, *plan);
+    launcher.launch(kernel.function, plan->shape(p.rows.count), variant, p, *plan,
+                    should_release_early(device));
   });
   return true;
 }
@@ -124,7 +126,7 @@ bool try_staged(const Params& p, const Launcher& launcher) {
   launcher.launch(
       kernel.function, shape,
       [&] { return concat("staged<", name_of(p.result_dtype), ", ", family_name(p), ">"); }, p,
-      *plan);
+      *plan, should_release_early(launcher.device()));
   return true;
 }
 

@@ -311,7 +311,9 @@ TK_INLINE void each_usual_option(NormParams& p, RowPlan& plan, int vectors, Norm
 
 /// Without kOperands, for any options.
 template <class Access, int kVectors, NormFamily kFamily, bool kAdd, DType kOperands = DType::kNone>
-__global__ void __launch_bounds__(kMaxBlockThreads) resident_kernel(NormParams p, RowPlan plan) {
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    resident_kernel(NormParams p, RowPlan plan, bool releases_early) {
+  if (!is_modulated(kFamily) && releases_early) release_next_kernel();  // It costs those 3%.
   if constexpr (kOperands != DType::kNone) {
     each_usual_option<Access>(p, plan, kVectors, kFamily, kAdd, kOperands,
                               [](auto& option, auto value) { option = value; });
@@ -334,7 +336,7 @@ bool is_usual(NormParams p, RowPlan plan, DType operands) {
 }
 
 struct ResidentKernel {
-  void (*function)(NormParams, RowPlan);
+  void (*function)(NormParams, RowPlan, bool);
   DType operands;  ///< If it is for the usual options.
 };
 

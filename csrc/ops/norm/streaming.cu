@@ -15,9 +15,7 @@ namespace {
 struct RunAccess {
   using Floats = Run;
   TK_DEVICE static Run round(const Run& values, DType dtype) {
-    if (dtype == DType::kFloat32) return values;
-    return dtype == DType::kFloat16 ? cast<float>(cast<float16>(values))
-                                    : cast<float>(cast<bfloat16>(values));
+    return Strided::round(values, dtype);
   }
 };
 

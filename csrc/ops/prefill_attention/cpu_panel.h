@@ -50,7 +50,7 @@ class QueryPanel {
     for (int r = 0; r < count; ++r) {
       const KeySpan seen = rows.seen_by(first + r);
       begin_[r / kLanes][r % kLanes] = seen.begin, end_[r / kLanes][r % kLanes] = seen.end;
-      float query[PrefillParams::kMaxHeadSize];
+      float query[kMaxHeadSize];
       widen_row(rows.of(p.q, first + r), p.head_size, query);
       for (int i = 0; i < p.head_size; ++i) element(queries_, i, r) = query[i];
     }
@@ -78,14 +78,11 @@ class QueryPanel {
     const PrefillParams& p = rows.p;
     for (int r = 0; r < count_; ++r) {
       const float sum = sum_[r / kLanes][r % kLanes];
-      float factor = p.v_scales.of(rows.head) / sum;
-      float lse = top_[r / kLanes][r % kLanes] + std::log(sum);
-      if (p.sinks && sum != 0) {
-        const float sink = Strided{1}.load(p.sinks, rows.q_head(first_ + r))[0];
-        const WithSink joined(lse, sink, exp2f, [](float x) { return 1 / x; });
-        factor *= joined.keys_share, lse = joined.lse;
-      }
-      float output[PrefillParams::kMaxHeadSize + kLanes];
+      RowResult result{p.v_scales.of(rows.head) / sum,
+                       top_[r / kLanes][r % kLanes] + std::log(sum)};
+      if (p.sinks) result.join_sink(Strided{1}.load(p.sinks, rows.q_head(first_ + r))[0]);
+      const auto [factor, lse] = result;
+      float output[kMaxHeadSize + kLanes];
       for (int i = 0; i < p.value_size; ++i) output[i] = element(outputs_, i, r);
       write(output + p.value_size, Floats{});
       const Row out = rows.of(p.out, first_ + r);

@@ -24,7 +24,8 @@ std::optional<AttentionParams> as_decode(const PrefillParams& p) {
     return HeadRows{rows, rows.token_stride, 0, rows.head_stride};
   };
   AttentionParams d{};
-  d.seq_lens = p.seq_lens, d.q_offsets = p.q_offsets, d.q_rows = p.queries;
+  d.seq_lens = p.seq_lens, d.packed_rows = p.queries;
+  d.seq_starts = d.q_lens = p.q_offsets, d.q_lens.data += p.q_offsets.step;
   d.batch = p.batch, d.drafts = 1, d.rows = p.group.value, d.group = p.group;
   d.kv = {cache(p.k, p.k_scales),
           cache(p.v, p.v_scales),

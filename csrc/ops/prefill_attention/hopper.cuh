@@ -43,7 +43,7 @@ class HopperConsumer {
       start_scores();
       pass_turn();
       wait_for_products<1>(sums_, weights_);
-      release(shared_.values, turn_ - 1);
+      release_as_warp(shared_.values, turn_ - 1);
       if (work_ends) end_work();
       has_sums = !work_ends;
       finish_scores();
@@ -65,7 +65,7 @@ class HopperConsumer {
   TK_DEVICE const Work& work(uint32 turn) const { return shared_.works[shared_.work.stage(turn)]; }
 
   TK_DEVICE bool begin_work() {
-    tiles_left_ = __shfl_sync(kAllLanes, shared_.await_work(work_turn_).key_tiles, 0);
+    tiles_left_ = uniform(shared_.await_work(work_turn_).key_tiles);
     if (tiles_left_ == 0) return false;
     key_ = work(work_turn_).first_key;
     shared_.queries.wait(work_turn_);
@@ -112,12 +112,12 @@ class HopperConsumer {
                         lane_index() == 0 && shared_.has_key_terms[shared_.keys.stage(turn_)]);
     });
     wait_for_products(scores_);
-    release(shared_.keys, turn_++);
+    release_as_warp(shared_.keys, turn_++);
     --tiles_left_;
   }
 
   TK_DEVICE void weigh(bool has_sums) {
-    if (tiles_left_ == 0) release(shared_.queries, work_turn_);
+    if (tiles_left_ == 0) release_as_warp(shared_.queries, work_turn_);
     logits_.apply(scores_, work(work_turn_), key_, outlook_);
     weights_ = rows_.weigh_by_trial<T>(scores_, totals_, sums_, has_sums);
     key_ -= Shape::kKeys;
@@ -147,8 +147,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   __syncthreads();
   wait_for_previous_kernel();
   release_next_kernel();
-  // The shuffle tells the compiler that a warp stays together.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = uniform(threadIdx.x / kWarpSize);
   const HopperProducer<Shape> producer(p, plan, shared);
   if (warp < 4) {
     lower_registers<Shape::kProducerRegisters>();

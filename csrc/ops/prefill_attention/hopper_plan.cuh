@@ -4,6 +4,7 @@
 #include <tvm_kernels/device/tma.cuh>
 #include <tvm_kernels/device/wgmma.cuh>
 
+#include "attention/whole_warp.cuh"
 #include "ops/prefill_attention/logits.cuh"
 
 namespace tvm_kernels::cuda {
@@ -65,13 +66,5 @@ struct HopperShape {
     }
   };
 };
-
-/// Once for the warp.
-template <int kStages>
-TK_DEVICE void release(Pipeline<kStages>& pipeline, uint32 turn) {
-  __syncwarp();
-  if (lane_index() == 0) pipeline.release(turn);
-  __syncwarp();  // Or the assembler may take a loop that ends here for a divergent one.
-}
 
 }  // namespace tvm_kernels::cuda

@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
     wait_for_previous_kernel();
     const Attended merged = merge(p, first, s.queries * p.q_heads, parts, column);
     RowResult result{1, merged.lse * kLn2};
-    result.join_sink(p, head);
+    join_sink(result, p, head);
     Strided{p.value_size}.store(p.out.at(0, token, head), column, merged.values * result.factor);
     if (p.lse && column == 0) store_float(p.lse.at(0, token, head), 0, result.lse);
   }

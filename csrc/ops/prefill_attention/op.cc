@@ -46,7 +46,7 @@ int checked_batch(const Tensor& array, int64_t batch) {
 void check_query(const Tensor& q, bool is_packed, Params& p) {
   const int rank = is_packed ? 3 : 4;
   q.dtype(kActivations).rank_between(rank, rank, is_packed ? "[Nq, Hq, D]" : "[B, Sq, Hq, D]");
-  p.head_size = checked_head_size(q, Params::kMaxHeadSize);
+  p.head_size = checked_head_size(q, kMaxHeadSize);
   p.batch = is_packed ? 1 : checked_batch(q, q.size(0));
   p.queries = checked_tokens(q);
   if (!has_few_rows(int64_t(p.batch) * p.queries, q.size(-2))) {
@@ -67,7 +67,7 @@ void check_keys_and_values(const Tensor& q, const Tensor& k, const Tensor& v, Pa
       .rank_between(rank, rank, rank == 3 ? "[Nk, Hkv, Dv]" : "[B, Sk, Hkv, Dv]")
       .shape(Shape(k.leading_shape(), {v.size(-1)}), "the leading axes of k");
   p.keys = checked_tokens(k);
-  p.value_size = checked_head_size(v, Params::kMaxHeadSize);
+  p.value_size = checked_head_size(v, kMaxHeadSize);
   p.group = checked_group(q, k.size(-2), "k");
   p.kv_heads = p.q_heads / p.group.value;
   p.k = token_rows(k, rank - 3);
@@ -91,7 +91,7 @@ void check_q_offsets(const Tensor& offsets, Params& p) {
 
 void check_cache(Call& call, const PagedAttentionArgs& a, Params& p) {
   const PagedKv kv = check_paged_kv(call, CacheArgs::of(a), a.q);
-  p.value_size = checked_head_size(a.v_cache, Params::kMaxHeadSize);
+  p.value_size = checked_head_size(a.v_cache, kMaxHeadSize);
   p.group = checked_group(a.q, kv.heads, "k_cache in this layout");
   p.kv_heads = kv.heads;
   p.k = token_rows(kv.k, kv), p.k_scales = {kv.k.scales, kv.k.scale};

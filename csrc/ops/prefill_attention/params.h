@@ -75,7 +75,6 @@ struct PrefillScratch {
 struct PrefillParams {
   /// These keep positions, and counts of rows and of tiles, within 32 bits.
   static constexpr int64_t kMaxTokens = 1 << 29, kMaxBatch = 1 << 22, kMaxRows = INT32_MAX;
-  static constexpr int kMaxHeadSize = 512;
 
   TokenRows q, k, v, out, lse;  ///< K and V have one dtype, and a uint8 cache is float8_e4m3fn.
   int batch;

@@ -6,18 +6,9 @@
 
 namespace tvm_kernels::cuda {
 
-/// What multiplies a row's sums, and its natural lse.
-struct RowResult {
-  float factor, lse;
-
-  TK_DEVICE void join_sink(const PrefillParams& p, int head) {
-    if (!p.sinks || lse == -INFINITY) return;
-    const WithSink joined(
-        lse, load_float(p.sinks.address(head), p.sinks.dtype), [](float x) { return fast_exp2(x); },
-        [](float x) { return fast_reciprocal(x); });
-    factor *= joined.keys_share, lse = joined.lse;
-  }
-};
+TK_DEVICE void join_sink(RowResult& result, const PrefillParams& p, int head) {
+  if (p.sinks) result.join_sink(load_float(p.sinks.address(head), p.sinks.dtype));
+}
 
 /// The softmax of 16 * M rows from `first_row` of a work, as its tiles of keys come.
 template <int M>
@@ -130,7 +121,7 @@ class QueryRows {
     if (p_.lse || p_.sinks) {
       each_row<M>([&](int i) {
         RowResult result{factors[i], lse_of(i)};
-        result.join_sink(p_, place_of(i).head);
+        join_sink(result, p_, place_of(i).head);
         factors[i] = result.factor;
         if (p_.lse && stores_lse(i)) store_float(place_of(i).in(p_.lse, work), 0, result.lse);
       });

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cuda/handover.h"
 #include "ops/rope/exchanging.cuh"
 #include "ops/rope/resident.cuh"
 #include "ops/rope/walking.cuh"
@@ -97,7 +98,8 @@ void launch_resident(const Params& p, const Launcher& launcher) {
   for (const HeadStream& stream : streams_of(p))
     threads = std::max(threads, team_heads(p, stream) * threads_of(stream));
   const RowPlan team = plan_team(threads, 1, 0, launcher.device());
-  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks};
+  ResidentPlan plan{.prefetching_blocks = team.prefetching_blocks,
+                    .releases_early = should_release_early(launcher.device())};
   LaunchShape shape{0, team.threads, team.rows_per_block};
   for (int i = 0; i < p.stream_count; ++i) {
     const HeadStream& stream = p.streams[i];

@@ -22,6 +22,7 @@ struct ResidentStream {
 struct ResidentPlan {
   ResidentStream streams[RopeParams::kMaxStreams];
   int prefetching_blocks;
+  bool releases_early;
 };
 
 /// Wider rows would leave the summation order of row_team.cuh.
@@ -169,6 +170,7 @@ template <class Access, bool kNormed>
 __global__ void __launch_bounds__(kMaxNormWidth / (2 * Access::kSize))
     resident_kernel(const __grid_constant__ RopeParams p,
                     const __grid_constant__ ResidentPlan plan) {
+  if (plan.releases_early) release_next_kernel();
   const int index = stream_of_block(p, plan.streams);
   const HeadPart<Access, kNormed> part(p, p.streams[index], plan.streams[index]);
   if (blockIdx.x < plan.prefetching_blocks) part.prefetch();

@@ -28,7 +28,7 @@ TK_INLINE uint8_t& byte_at(const Matrices& m, int64_t expert, int64_t row, int64
 
 /// Entry i of an expert's row of int32, or without that array i itself.
 TK_INLINE int64_t mapped(const Matrices& indices, int64_t expert, int64_t i) {
-  return indices ? element_at<int32_t>(indices.address(expert, 0, i)) : i;
+  return indices ? read_element<int32_t>(indices.address(expert, 0, i)) : i;
 }
 
 /// A float, or in a byte the exponent of a power of two.

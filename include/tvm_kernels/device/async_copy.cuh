@@ -36,6 +36,19 @@ TK_DEVICE void copy_async_or_clear(uint32 target, const void* source, bool copie
   }
 }
 
+/// The same for 16 bytes of a long stream. L2 gives up their line before others, so the stream does
+/// not push out what is needed again, such as the code of this kernel and the next.
+TK_DEVICE void stream_async_or_clear(uint32 target, const void* source, bool copies) {
+  uint64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred clears;\n"
+      "setp.eq.u32 clears, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, clears, %3; }" ::"r"(target),
+      "l"(source), "r"(int(copies)), "l"(policy)
+      : "memory");
+}
+
 /// Starts copying 16 bytes if `condition` is not 0, without a branch. Else it writes nothing. The
 /// whole line of 128 bytes comes into L2, for a caller that walks along rows in shorter steps.
 TK_DEVICE void copy_async_if(uint32 condition, uint32 target, const void* source) {

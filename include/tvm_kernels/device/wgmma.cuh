@@ -34,8 +34,8 @@ TK_DEVICE uint64 descriptor(uint32 address, uint32 panel_bytes) {
 #define TK_WG_NAMES_160 TK_WG_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define TK_WG_NAMES_176 TK_WG_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define TK_WG_NAMES_192 TK_WG_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define TK_WG_NAMES_256 TK_WG_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define TK_WG_NAMES_224 TK_WG_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define TK_WG_NAMES_256 TK_WG_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define TK_WG_FLOAT(i, j) "+f"(d[i][j])
 #define TK_WG_INT(i, j) "+r"(reinterpret_cast<int&>(d[i][j]))
 #define TK_WG_SUMS_8(sum, i) sum(i, 0), sum(i, 1), sum(i, 2), sum(i, 3)
@@ -48,6 +48,7 @@ TK_DEVICE uint64 descriptor(uint32 address, uint32 panel_bytes) {
 #define TK_WG_SUMS_160(sum, i) TK_WG_SUMS_128(sum, i), TK_WG_SUMS_32(sum, i + 16)
 #define TK_WG_SUMS_176(sum, i) TK_WG_SUMS_160(sum, i), TK_WG_SUMS_16(sum, i + 20)
 #define TK_WG_SUMS_192(sum, i) TK_WG_SUMS_128(sum, i), TK_WG_SUMS_64(sum, i + 16)
+#define TK_WG_SUMS_224(sum, i) TK_WG_SUMS_192(sum, i), TK_WG_SUMS_32(sum, i + 24)
 #define TK_WG_SUMS_256(sum, i) TK_WG_SUMS_128(sum, i), TK_WG_SUMS_128(sum, i + 16)
 #define TK_WGMMA(n, sum, types, a, adds, b, flags, ...)                                        \
   asm volatile("{ .reg .pred adds; setp.ne.u32 adds, %" #adds ", 0;\n"                         \
@@ -87,9 +88,10 @@ TK_DEVICE void wgmma(Array<FragmentC, N>& d, const Left& left, uint64 right, boo
   TK_WG_CASE(160, 80, 81, 82, 83, 84, 85, 86)
   TK_WG_CASE(176, 88, 89, 90, 91, 92, 93, 94)
   TK_WG_CASE(192, 96, 97, 98, 99, 100, 101, 102)
+  TK_WG_CASE(224, 112, 113, 114, 115, 116, 117, 118)
   TK_WG_CASE(256, 128, 129, 130, 131, 132, 133, 134)
   static_assert(N < 0, "a product has float16, bfloat16, float8_e4m3 or int8 factors, and 8, 16, "
-                       "32, 64, 80, 96, 128, 160, 176, 192 or 256 columns");
+                       "32, 64, 80, 96, 128, 160, 176, 192, 224 or 256 columns");
 }
 // clang-format on
 
@@ -161,6 +163,18 @@ template <int kPending = 0, class... Registers>
 TK_DEVICE void wait_for_products(Registers&... registers) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(registers), ...);
+}
+
+/// `sync_warps(id, 4)`, which also tells whether `condition` holds in any thread of the warpgroup.
+TK_DEVICE bool warpgroup_any(int id, bool condition) {
+  uint32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"
+      "barrier.red.or.aligned.pred p, %1, 128, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(id), "r"(int(condition))
+      : "memory");
+  return any;
 }
 
 /// Lowers the registers of this warpgroup's threads, so that others may raise theirs. The kernel
