@@ -46,6 +46,9 @@ def lines() -> Iterator[str]:
     yield _signature("nn.Linear.from_weight", tk.nn.Linear.from_weight)
     for library in tk.integrations.__all__:
         yield _signature(f"integrations.{library}.patch", getattr(tk.integrations, library).patch)
+    yield _signature(
+        "integrations.transformers.quantized_config", tk.integrations.transformers.quantized_config
+    )
     yield from _members("Patch", tk.integrations.diffusers.Patch())
     yield from c_functions()
     yield from (f"__tvm_ffi_{name}: {c_arguments(op)}" for name, op in INNER_OPERATORS.items())

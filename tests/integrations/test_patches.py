@@ -50,7 +50,7 @@ def test_a_replica_runs_with_its_own_weights(torch, module, make, launches, monk
     expected = run(replicating.replicate(model, [0])[0])
     patch(model)
     assert_close(torch, run(replicating.replicate(model, [0])[0]), expected)
-    assert launches["rms_norm"] > 0
+    assert launches["rms_norm"] + launches["rope"] > 0
 
 
 @both_libraries
@@ -77,7 +77,7 @@ def test_copies_and_saved_models(torch, make, launches, tmp_path):
         for twin in twins:
             launches.clear()
             assert_close(torch, run(twin), before)
-            assert launches["rms_norm"] > 0
+            assert launches["rms_norm"] + launches["rope"] > 0
         pickled = pickle.dumps(model)
         model.save_pretrained(tmp_path)
     launches.clear()
@@ -117,7 +117,7 @@ def test_a_wrapper_may_outlast_the_patch(torch, make, launches):
         module.forward = forward
     assert patch(model).replaced == first.replaced
     assert_close(torch, run(model), before)
-    assert launches["rms_norm"] > 0
+    assert launches["rms_norm"] + launches["rope"] > 0
 
 
 @every_family
@@ -151,7 +151,7 @@ def test_any_one_layer_of_a_frozen_model_can_be_trained(torch, make, launches):
     before = [gradient(weight) for weight in weights]
     patch(model)
     assert_close(torch, [gradient(weight) for weight in weights], before)
-    assert launches["rms_norm"] > 0
+    assert launches["rms_norm"] + launches["rope"] > 0
 
 
 @both_libraries

@@ -28,16 +28,16 @@ def loaded(request, module, torch):
     return model, tokenizer(TEXTS, return_tensors="pt", padding=True)
 
 
-def logits_of(model, batch):
+def logits_of(model, tokens):
     if model.config.is_encoder_decoder:
-        return model(**batch, labels=batch.input_ids).logits
+        return model(tokens, labels=tokens).logits
     # The first token is a prefill, and the others are decode steps.
     import torch
     import transformers
 
-    cache, ids = transformers.DynamicCache(), batch.input_ids[1:]
+    cache = transformers.DynamicCache()
     return torch.cat(
-        [model(token, None, None, cache).logits for token in ids.split(1, dim=1)], dim=1
+        [model(token, None, None, cache).logits for token in tokens.split(1, dim=1)], dim=1
     )
 
 
@@ -67,9 +67,21 @@ def test_float32_gives_the_same_greedy_tokens(torch, loaded, launches):
     )
 
 
-def test_bfloat16_is_as_close_to_float32_as_eager_is(loaded):
+def test_bfloat16_is_as_close_to_float32_as_eager_is(torch, loaded):
+    """A text's first token has many times the others' error, which varies widely between tokens.
+    So it is judged apart, over 512 texts."""
     model, batch = loaded
-    exact = logits_of(model, batch)
-    eager_error = (logits_of(model.bfloat16(), batch) - exact).norm()
+    firsts = torch.randint(100, 20000, (512, 1))
+
+    def logits():
+        return logits_of(model, firsts), logits_of(model, batch.input_ids[1:])[:, 1:]
+
+    def errors():
+        return [(ours - theirs).norm() for ours, theirs in zip(logits(), exact, strict=True)]
+
+    exact = logits()
+    model.bfloat16()
+    eager = errors()
     tk.integrations.transformers.patch(model)
-    assert (logits_of(model, batch) - exact).norm() <= 1.1 * eager_error
+    for ours, theirs in zip(errors(), eager, strict=True):
+        assert ours <= 1.1 * theirs

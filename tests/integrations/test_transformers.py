@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import pytest
+from families import assert_alike, generate
 from harness import assert_traces_without_sys_modules
 
 import tvm_kernels as tk
@@ -16,31 +17,30 @@ every_decoder = pytest.mark.parametrize(
 )
 
 
-def generate(torch, model, padding, **options):
-    prompt = (torch.arange(30, device=model.device).view(3, 10) * 7 + 1) % 99
-    mask = torch.ones_like(prompt)
-    mask[1, {"none": slice(0), "left": slice(4), "right": slice(6, None)}[padding]] = 0
-    options |= {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
-    return model.generate(prompt, attention_mask=mask, do_sample=False, **options)
-
-
-def assert_alike(torch, ours, theirs):
-    assert torch.equal(ours.sequences, theirs.sequences)
-    torch.testing.assert_close(ours.logits, theirs.logits, rtol=0, atol=2e-4)
-
-
 @pytest.mark.parametrize("padding", ["none", "left", "right"])
 @every_decoder
+@pytest.mark.usefixtures("everywhere")
 def test_decoders_generate_as_before(torch, build, launches, family, attention, padding):
     model = build(family, attention)
     before, patch = generate(torch, model, padding), tk.integrations.transformers.patch(model)
     norms = 9 if family in ("Qwen3", "Gemma2") else 5
-    assert patch.replaced == {"norm": norms, "rope": 2, "activation": 2, "attention": 2}
+    assert patch.replaced == {
+        "norm": norms,
+        "rope": 2,
+        "activation": 2,
+        "attention": 2,
+        "linear": 15,
+    }
     assert_alike(torch, generate(torch, model, padding), before)
+    added = 16 * (family != "Gemma2")
+    assert launches.pop("add_rms_norm", 0) == added
     assert launches == {
-        "rms_norm": 8 * norms,
-        "rope": 32,
-        "gated_activation": 16,
+        "rms_norm": 8 * norms - 28 * (family == "Qwen3") - added,
+        "linear": 88,
+        "gated_linear": 16,
+        "rope": 4,
+        "attention": 2,
+        "rope_append_kv": 14,
         "decode_attention": 14,
     }
 
@@ -48,7 +48,8 @@ def test_decoders_generate_as_before(torch, build, launches, family, attention, 
 def test_t5_generates_as_before(torch, build, launches):
     model = build("T5")
     before = generate(torch, model, "right")
-    assert tk.integrations.transformers.patch(model).replaced == {"norm": 12, "activation": 4}
+    replaced = tk.integrations.transformers.patch(model).replaced
+    assert replaced == {"norm": 12, "activation": 4, "linear": 37}
     assert_alike(torch, generate(torch, model, "right"), before)
     assert set(launches) == {"rms_norm", "gated_activation"}
 
@@ -76,7 +77,22 @@ def test_a_static_cache(torch, build, launches, family, attention):
     before = generate(torch, model, "left", **options, disable_compile=True)
     with tk.integrations.transformers.patch(model):
         assert_alike(torch, generate(torch, model, "left", **options, disable_compile=True), before)
-    assert attention == "eager" or launches["decode_attention"] == 14
+    # transformers makes the float masks for a window outside the stack, where they get no mark.
+    if attention == "sdpa" or family not in ("Mistral", "Gemma2"):
+        assert launches["decode_attention"] == 14
+    assert family == "Gemma2" or launches["rope_append_kv"] == 14 * (family != "Mistral")
+
+
+def test_a_full_static_cache_is_an_error(torch, module, build):
+    """And the next sequence's keys, which follow in memory, stay. CUDA would assert."""
+    model = build("Llama", "sdpa").cpu()
+    tk.integrations.transformers.patch(model)
+    cache, tokens = module("transformers").StaticCache(model.config, 4), torch.ones(2, 4).long()
+    model(tokens, None, None, cache)
+    before = cache.layers[0].keys.clone()
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        model(tokens[:, :1], None, None, cache)
+    assert torch.equal(cache.layers[0].keys, before)
 
 
 @every_decoder
@@ -179,13 +195,51 @@ def test_a_later_hook_or_swap_of_the_activation_is_honoured(torch, build):
     assert_alike(torch, patched, generate(torch, model, "left"))
 
 
+@pytest.mark.parametrize("change", ["hook", "swap", "class", "dtype"])
+def test_a_later_change_to_a_norm_after_a_sum_is_honoured(torch, build, monkeypatch, change):
+    model = build("Llama", "sdpa")
+    layer = model.model.layers[0]
+    norm, kind = layer.post_attention_layernorm, type(layer.post_attention_layernorm)
+    with tk.integrations.transformers.patch(model):
+        if change == "hook":
+            norm.register_forward_hook(lambda *args: args[2] / 2)
+        elif change == "swap":
+            layer.post_attention_layernorm = torch.nn.Identity()
+        elif change == "class":
+            monkeypatch.setattr(kind, "forward", lambda _, x: x.tanh())
+        else:
+            norm.half()
+        patched = generate(torch, model, "left")
+    assert_alike(torch, patched, generate(torch, model, "left"))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *(("Qwen3", kind) for kind in ("norm.weight", "proj.weight", "proj.bias")),
+        *(("GptOss", kind) for kind in ("proj_bias", "router.bias", "proj")),
+    ],
+)
+def test_parameters_may_be_plain_attributes(torch, build, everywhere, family, kind):
+    """As in the replicas of DataParallel."""
+    model = build(family, "sdpa" if family == "Qwen3" else "eager", attention_bias=True)
+    before = generate(torch, model, "left")
+    tk.integrations.transformers.patch(model)
+    for path, parameter in [*model.named_parameters()]:
+        if path.endswith(kind):
+            owner, _, name = path.rpartition(".")
+            delattr(model.get_submodule(owner), name)
+            setattr(model.get_submodule(owner), name, parameter.detach())
+    assert_alike(torch, generate(torch, model, "left"), before)
+
+
 def test_the_unknown_is_left_alone(torch, build, module, launches):
     transformers = module("transformers")
-    gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_embd=16, n_head=2, n_layer=1))
-    with pytest.warns(UserWarning, match="nothing in GPT2Model was replaced") as warned:
-        patch = tk.integrations.transformers.patch(gpt2)
+    resnet = transformers.ResNetModel(transformers.ResNetConfig(hidden_sizes=[8], depths=[1]))
+    with pytest.warns(UserWarning, match="nothing in ResNetModel was replaced") as warned:
+        patch = tk.integrations.transformers.patch(resnet)
     assert patch.replaced == {} and warned[0].filename == __file__
-    assert patch.skipped == {"LayerNorm": 3, "GPT2Attention": 1, "GPT2MLP": 1}
+    assert patch.skipped == {"BatchNorm2d": 5}
     model = build("Llama", "sdpa").double()
     before = generate(torch, model, "left")
     tk.integrations.transformers.patch(model)
@@ -244,7 +298,7 @@ def test_attention_can_be_chosen_by_name(torch, build, launches, attention):
     tk.integrations.transformers.patch(model).undo()
     model.set_attn_implementation(f"tvm_kernels_{attention}")
     assert_alike(torch, generate(torch, model, "left"), before)
-    assert launches == {"decode_attention": 14}
+    assert launches["decode_attention"] == 14 and {*launches} <= {"attention", "decode_attention"}
 
 
 def test_a_family_with_sinks_keeps_them_under_our_name(torch, torch_host, module):
@@ -293,7 +347,7 @@ def test_generate_batch(torch, module, build, launches, attention):
     before, settings = run(), model.config.to_dict()
     assert [len(tokens) for tokens in before.values()] == [4, 4, 4]
     tk.integrations.transformers.patch(model)
-    assert run() == before and launches["rope"] > 0
+    assert run() == before and launches["paged_attention"] > 0
     assert model.config.to_dict() == settings
 
 
@@ -401,18 +455,19 @@ def test_the_table_says_what_was_skipped_and_why(torch, build):
     first, second = model.model.layers
     first.mlp.act_fn = torch.nn.ReLU()
     second.input_layernorm.forward = lambda x: x
-    model.model.norm = torch.nn.LayerNorm(64)
+    model.model.norm = torch.nn.GroupNorm(1, 64)
     model.config._attn_implementation = "flex_attention"
     patch = tk.integrations.transformers.patch(model)
-    assert patch.skipped == {"LlamaAttention": 2, "LlamaMLP": 1, "LlamaRMSNorm": 1, "LayerNorm": 1}
+    assert patch.skipped == {"LlamaAttention": 2, "LlamaMLP": 1, "LlamaRMSNorm": 1, "GroupNorm": 1}
     assert str(patch).splitlines() == [
-        "replaced  rope               2",
+        "replaced  linear            15",
         "replaced  norm               3",
+        "replaced  rope               2",
         "replaced  activation         1",
+        "skipped   LlamaRMSNorm       1  a hook has replaced its forward",
         'skipped   LlamaAttention     2  its attention is "flex_attention", not "sdpa" or "eager"',
         "skipped   LlamaMLP           1  its activation is ReLU",
-        "skipped   LlamaRMSNorm       1  a hook has replaced its forward",
-        "skipped   LayerNorm          1  not a class that this patch knows",
+        "skipped   GroupNorm          1  not a class that this patch knows",
     ]
 
 
@@ -454,7 +509,7 @@ def test_a_dispatched_model_gets_decode_attention(torch, build, launches):
         module._old_forward, module.forward = module.forward, functools.partial(hooked, module)
     before, count = generate(torch, model, "left"), len(calls)
     with tk.integrations.transformers.patch(model) as patch:
-        assert patch.replaced == {"attention": 2}
+        assert patch.replaced == {"attention": 2, "linear": 1}  # The head has no hook.
         assert_alike(torch, generate(torch, model, "left"), before)
     assert_alike(torch, generate(torch, model, "left"), before)
-    assert launches == {"decode_attention": 14} and len(calls) == 3 * count
+    assert launches["decode_attention"] == 14 and len(calls) == 3 * count

@@ -94,6 +94,18 @@ def test_bench(torch_host, module, nvrtc, tmp_path):
     assert "(eager)" in tables and "target" in output and "target" not in tables
 
 
+@pytest.mark.measures
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_bench_of_a_decode_step(gpu, module, nvrtc, format):
+    module("torch")
+    from tvm_kernels._bench import llama, measure
+
+    case = llama._model_case("small", llama.Model(1024, 512, 2, format), 3, 0.5)
+    result = measure.measure_case(case, "")
+    assert not result.failures and result.errors["tvm_kernels"] < 0.02
+    assert set(result.times) == {"tvm_kernels", "with cuBLAS", "ceiling"}
+
+
 def test_bench_shows_absent_and_wrong_contenders(module):
     torch = module("torch")
     from tvm_kernels._bench import case, measure, report

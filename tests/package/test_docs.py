@@ -16,7 +16,7 @@ def examples(page):
     "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
 )
 def test_examples_run(page, module, nvrtc):
-    for name in ("torch", "jax_tvm_ffi", "transformers"):
+    for name in ("torch", "jax_tvm_ffi", "transformers", "diffusers"):
         module(name)
     scope = {}
     for example in examples(page):

@@ -11,7 +11,6 @@ from torch.nn import functional
 import tvm_kernels as tk
 
 from .case import OURS, Case, Contender, Inputs, Target, random
-from .llama_layer import projections
 from .rows import EPS, gate_add, norm
 
 TOKENS, WIDTH, HEADS, TEXT_TOKENS = 8160, 4096, 32, 128
@@ -21,6 +20,17 @@ MATRICES = {
     "up": (4 * WIDTH, WIDTH),
     "down": (WIDTH, 4 * WIDTH),
 }
+
+
+def _projections(is_real: bool) -> Any:
+    """`project(name, x)`: a product with a random matrix, or a random array in its place."""
+    if is_real:
+        weights = {
+            name: random("cuda", *shape) / shape[1] ** 0.5 for name, shape in MATRICES.items()
+        }
+        return lambda name, x: functional.linear(x, weights[name])
+    results = {name: random("cuda", 1, TOKENS, shape[0]) for name, shape in MATRICES.items()}
+    return lambda name, x: results[name]
 
 
 def _modulate(x: Any, scale: Any, shift: Any) -> Any:
@@ -73,7 +83,7 @@ def _inputs(is_whole: bool) -> Inputs:
         tables=(angles.cos(), angles.sin()),
         weights=(1 + random("cuda", 3, WIDTH) / 8).unbind(),
         modulation=(random("cuda", 6, 1, 1, WIDTH) / 2).unbind(),
-        project=projections(MATRICES, (1, TOKENS), is_whole),
+        project=_projections(is_whole),
         attend=attend if is_whole else lambda q, k, v: q,
         is_whole=is_whole,
     )

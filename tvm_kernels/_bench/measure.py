@@ -14,10 +14,12 @@ import torch
 from . import (
     attention,
     cpu,
+    diffusion_blocks,
+    generation,
     host,
     layer_ops,
     linear,
-    llama_layer,
+    llama,
     ltx_block,
     mla,
     moe,
@@ -47,8 +49,10 @@ def all_cases() -> list[Case]:
         linear,
         moe,
         sampling,
-        llama_layer,
+        llama,
         ltx_block,
+        diffusion_blocks,
+        generation,
         host,
         cpu,
     )
@@ -73,16 +77,18 @@ def _describe(error: Exception) -> str:
 def _set_count(case: Case) -> int:
     if case.clock is None and case.device == "cuda":
         return timing.sets_needed(case.bytes)
+    if case.clock == "one graph":
+        return 1
     return timing.sets_needed(case.bytes) if case.bytes >= 16 * MB else 1
 
 
 @functools.cache
-def _gpu_ceiling(kind: str, size: int, sets: int) -> float:
+def _gpu_ceiling(kind: str, clock: str, size: int, sets: int) -> float:
     times = []
     for prepare in CEILINGS[kind]:
         calls = [prepare(size, "cuda") for _ in range(sets)]
         calls[0]()
-        times.append(timing.on_gpu(calls))
+        times.append(timing.CLOCKS[clock](calls))
     return min(times)
 
 
@@ -139,7 +145,8 @@ def measure_case(case: Case, peers: str) -> Result:
             size = case.flops if case.ceiling == "product" else case.bytes
             launches = [(n, timing.sets_needed(n)) for n in case.launch_bytes]
             result.times["ceiling"] = sum(
-                _gpu_ceiling(case.ceiling, *launch) for launch in launches or [(size, len(sets))]
+                _gpu_ceiling(case.ceiling, clock, *launch)
+                for launch in launches or [(size, len(sets))]
             )
         except RuntimeError as error:
             result.failures["ceiling"] = _describe(error)

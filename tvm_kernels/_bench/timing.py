@@ -4,7 +4,7 @@ import collections
 import functools
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -33,9 +33,9 @@ def free_gpu_memory() -> None:
         time.sleep(0.3)
 
 
-def on_gpu(calls: Sequence[Call]) -> float:
-    """The median replay of a CUDA graph of many calls."""
-    count = len(calls) * -(-16 // len(calls))
+def on_gpu(calls: Sequence[Call], fewest: int = 16) -> float:
+    """The median replay of a CUDA graph of at least so many calls."""
+    count = len(calls) * -(-fewest // len(calls))
     # Results stay alive for a round, so that they rotate as the inputs do.
     results: collections.deque = collections.deque(maxlen=len(calls))
     graph = torch.cuda.CUDAGraph()
@@ -49,16 +49,16 @@ def on_gpu(calls: Sequence[Call]) -> float:
         finally:
             graph.capture_end()
     filler = torch.ones(ROTATED_BYTES // 4, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    times = []
-    for _ in range(1 + REPEATS):
+    event = functools.partial(torch.cuda.Event, enable_timing=True)
+    spans = [(event(), event()) for _ in range(1 + REPEATS)]
+    # The host runs ahead, or a long graph would wait for its own launch.
+    for start, end in spans:
         filler.sum()
         start.record()
         graph.replay()
         end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times[1:]) * 1e3 / count
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in spans[1:]) * 1e3 / count
 
 
 def _batch(calls: Sequence[Call], count: int) -> float:
@@ -101,10 +101,20 @@ def on_host(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
     return {name: statistics.median(times[name] for times in rounds) for name in contenders}
 
 
+def on_wall(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """For long calls that wait for their own results: the best of three turns."""
+    rounds = [{name: _batch(calls, 1) for name, calls in contenders.items()} for _ in range(3)]
+    return {name: min(times[name] for times in rounds) for name in contenders}
+
+
 def self_reported(calls: Sequence[Call]) -> float:
     """For a call that returns its own seconds."""
     return statistics.median(calls[0]() for _ in range(3)) * 1e6
 
 
-CLOCKS = {"cuda": on_gpu, "self": self_reported}
-CLOCKS_IN_TURNS = {"cpu": in_turns, "host": on_host}
+CLOCKS: dict[str, Callable[[Sequence[Call]], float]] = {
+    "cuda": on_gpu,
+    "one graph": functools.partial(on_gpu, fewest=1),
+    "self": self_reported,
+}
+CLOCKS_IN_TURNS = {"cpu": in_turns, "host": on_host, "wall": on_wall}

@@ -37,6 +37,8 @@ WATCHERS = _find_watchers()
 #: Takes a sequence of tensors.
 increment_version = find("torch._C", "_increment_version") or torch.autograd.graph.increment_version
 
+#: Takes (bias, x, weight.T). With `use_gelu`, cuBLAS applies GELU by tanh to its sums. Or None.
+addmm_activation = find("torch", "_addmm_activation")
 
 #: Each is true while a hook on all modules may be registered.
 GLOBAL_HOOKS = getattr(torch.nn.modules.module, "_global_forward_hooks", True)

@@ -18,6 +18,10 @@ def class_in(package: str, module: Any) -> str | None:
     return type(module).__name__ if type(module).__module__.startswith(f"{package}.") else None
 
 
+def is_hosts(module: Any) -> bool:
+    return type(module).__module__.partition(".")[0] in ("torch", "transformers")
+
+
 def is_from_a_host(function: Any) -> bool:
     """With all its decorators. `functools.wraps` copies `__module__`, but not the globals."""
     if not inspect.isfunction(function):
@@ -40,6 +44,18 @@ def are_plain(module: Any, children: dict[str, Any]) -> bool:
     return True
 
 
+def is_watched(module: Any) -> bool:
+    """Whether anything would notice that `module` is not called."""
+    if GLOBAL_HOOKS or GLOBAL_PRE_HOOKS or "forward" in module.__dict__:
+        return True
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_compiled(module: Any) -> bool:
+    """By its own `compile`."""
+    return "_compiled_call_impl" in module.__dict__
+
+
 def is_result_watched(module: Any) -> bool:
     """Whether a user's hook or wrapper sees what `module` returns."""
     if GLOBAL_HOOKS or "forward" in module.__dict__:
@@ -53,6 +69,15 @@ def is_result_watched(module: Any) -> bool:
 
 def needs_gradient(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_dense(weight: Any) -> bool:
+    """Not a subclass, such as a shard or another library's quantised tensor."""
+    return type(weight) is torch.nn.Parameter or type(weight) is torch.Tensor
+
+
+def is_autocast(x: Any) -> bool:
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
 
 
 def serves(x: Any, *alike: Any) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _swap
-from ._guards import is_from_a_host
+from ._guards import class_in, is_from_a_host
 
 HOOKED = "a hook has replaced its forward"
 
@@ -28,9 +28,16 @@ class Patch:
         # Weak, so that a patch does not keep its model alive.
         self._changes: list[tuple[weakref.ref, _swap.Replacement]] = []
         self._seen: set[int] = set()
+        # Like modules share one, which torch.compile then checks once before each call.
+        self._replacements: dict[tuple, _swap.Replacement] = {}
+        self._forms: list[Any] = []
+        # For changes other than to a forward.
+        self._undos: list[Callable[[], None]] = []
 
     def undo(self) -> None:
         """Restores the model. A second call does nothing."""
+        while self._undos:
+            self._undos.pop()()
         while self._changes:
             reference, replacement = self._changes.pop()
             replacement.is_active = False
@@ -65,10 +72,19 @@ class Patch:
         self._reasons[name, reason] += 1
         self._seen.add(id(module))
 
+    def _first_like(self, form: Any) -> Any:
+        """Of the descriptions of modules, so that equal ones are one object."""
+        if form not in self._forms:
+            self._forms.append(form)
+        return self._forms[self._forms.index(form)]
+
     def _install(self, module: Any, fast: Callable[..., Any], fused: Iterable[str] = ()) -> None:
         children = {name: getattr(module, name) for name in fused}
         classes = {name: type(child) for name, child in children.items()}
-        replacement = _swap.Replacement(fast, _swap.host_class(module).forward, classes)
+        host = _swap.host_class(module)
+        replacement = self._replacements.setdefault(
+            (fast, host, *classes.items()), _swap.Replacement(fast, host.forward, classes)
+        )
         _swap.install(module, replacement)
         self._changes.append((weakref.ref(module), replacement))
         self._seen.update(map(id, [module, *children.values()]))
@@ -106,7 +122,8 @@ def obstacle(module: Any, fused: Iterable[str] = (), *, allow_dispatch: bool = F
     if _swap.is_wrapped(module) and not (allow_dispatch and _swap.is_dispatched(module)):
         return HOOKED
     for part in (module, *(getattr(module, name) for name in fused)):
-        if not is_from_a_host(_swap.host_class(part).forward):
+        is_ours = class_in("tvm_kernels", part) and part is not module
+        if not (is_ours or is_from_a_host(_swap.host_class(part).forward)):
             return f"other code has replaced {type(part).__name__}.forward"
     return None
 

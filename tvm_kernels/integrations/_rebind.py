@@ -16,6 +16,11 @@ def uses(function: Any, name: str) -> bool:
     return name in inspect.unwrap(function).__code__.co_names
 
 
+def family_of(forward: Any) -> Any:
+    """The modelling file."""
+    return inspect.getmodule(inspect.unwrap(forward))
+
+
 def with_globals(function: Any, names: dict[str, Any]) -> Any:
     """A copy of `function`, decorators included, that sees other values for some global names."""
     scope, cells = function.__globals__, function.__closure__

@@ -27,6 +27,8 @@ class Replacement:
     original: Callable[..., Any]
     fused: dict[str, type]
     is_active: bool = True
+    #: The class that it gave the module. torch.compile cannot always trace `host_class`.
+    subclass: type | None = None
 
     def __deepcopy__(self, memo: dict) -> "Replacement":
         """Copies share it, so that one `undo` switches them all off."""
@@ -52,7 +54,7 @@ class _Swapped:
 
 
 @functools.cache
-def _subclass_of(host: Any) -> type:
+def subclass_of(host: Any) -> type:
     """It has the same name, by which the hosts choose modules to shard, compile and convert."""
 
     @functools.wraps(host.forward)
@@ -84,11 +86,20 @@ def is_replaced(module: Any) -> bool:
     return _SLOT in vars(module) and vars(module)[_SLOT].is_active
 
 
+def fast_of(module: Any) -> Any:
+    """What the forward of `module`'s class would now start with, or None."""
+    ours = getattr(module, _SLOT, None)
+    if ours is None or type(module) is not ours.subclass or not ours.is_active:
+        return None
+    is_current = ours.original is ours.subclass._host_class.forward
+    return ours.fast if is_current and (not ours.fused or are_plain(module, ours.fused)) else None
+
+
 def _is_own(module: Any, forward: Any) -> bool:
     if getattr(forward, "__self__", None) is not module:
         return False
     function, host = getattr(forward, "__func__", None), host_class(module)
-    return function is host.forward or function is vars(_subclass_of(host))["forward"]
+    return function is host.forward or function is vars(subclass_of(host))["forward"]
 
 
 def is_wrapped(module: Any) -> bool:
@@ -102,13 +113,13 @@ def is_dispatched(module: Any) -> bool:
 
 
 def install(module: Any, replacement: Replacement) -> None:
-    subclass: Any = _subclass_of(host_class(module))
+    subclass: Any = subclass_of(host_class(module))
     if is_dispatched(module):
         module._old_forward = types.MethodType(subclass.forward, module)
     if not is_wrapped(module):
         vars(module).pop("forward", None)
     vars(module)[_SLOT] = replacement
-    module.__class__ = subclass
+    module.__class__ = replacement.subclass = subclass
 
 
 def remove(module: Any) -> None:

@@ -1,0 +1,1 @@
+"""The parts of the transformers patch: one file for each kind of module."""
